@@ -124,15 +124,18 @@ endif()
 add_extension(_cuda "nvcc ${CMAKE_CUDA_COMPILER_VERSION}"
   xla_ffi/cuda_module.cc
   xla_ffi/cuda/atomic.cu
+  xla_ffi/cuda/buckets.cu
   xla_ffi/cuda/dense.cu
   xla_ffi/cuda/edge_dot.cu
   xla_ffi/cuda/gather.cu
   xla_ffi/cuda/nonzero.cu
   xla_ffi/cuda/reduce.cu
+  xla_ffi/cuda/reduce_totals.cu
   xla_ffi/cuda/resident.cu
   xla_ffi/cuda/runtime.cu
   xla_ffi/cuda/scatter.cu
   xla_ffi/cuda/segments.cu
+  xla_ffi/cuda/small.cu
   xla_ffi/cuda/softmax.cu
   xla_ffi/cuda/sort.cu)
 string(REPLACE ";" " " architecture_names "${CMAKE_CUDA_ARCHITECTURES}")

@@ -35,6 +35,14 @@ def test_gpu_nonzero(shape, dtype):
     assert_gpu_matches_cpu(jax.vmap(lambda x: (jk.nonzero(x, size=20_000), jk.flatnonzero(x))), x)
 
 
+def test_gpu_nonzero_with_a_large_result():
+    """Many rows make long spans, which several warps then share."""
+    rng = np.random.default_rng(2)
+    density = np.linspace(0, 1.1, 1601, dtype=np.float32)[:, None]
+    x = rng.random((1601, 80_003), np.float32) < density
+    assert_gpu_matches_cpu(jax.vmap(partial(jk.flatnonzero, size=70_001)), x)
+
+
 @pytest.mark.parametrize("row", [1, 3, 64, 2101])
 def test_gpu_index_select(row):
     assert_gpu_matches_cpu(jk.index_select, values(50, row, dtype=BF16), ids(301, 50, "uniform"))
@@ -61,11 +69,13 @@ def test_gpu_sort(batch, count, length):
     ("count", "length", "row", "dtype"),
     [
         (700, 900, 3, np.float32),
-        (9001, 50, 1, np.float32),
+        (9001, 50, 24, BF16),
+        (19_001, 50, 1, np.float32),
         (9001, 9000, 2, np.int32),
         (9001, 50, 2, np.int32),
-        (9001, 50, 24, BF16),
-        (3001, 40_000, 5, BF16),
+        (19_001, 50, 24, BF16),
+        (19_001, 5000, 40, BF16),
+        (17_001, 80_000, 5, BF16),
     ],
     ids=str,
 )
@@ -74,16 +84,28 @@ def test_gpu_updates(op, count, length, row, dtype):
     assert_gpu_matches_cpu(getattr(jk, f"index_{op}"), *arrays)
 
 
-@pytest.mark.parametrize("skew", ["uniform", "half"])
-def test_gpu_scatter_in_shared_memory(skew):
-    assert_gpu_matches_cpu(
-        partial(jk.scatter_add, axis=1), values(70, 300), ids((70, 333), 300, skew), values(70, 333)
-    )
+@pytest.mark.parametrize(("count", "skew"), [(333, "uniform"), (899, "uniform"), (333, "half")])
+def test_gpu_scatter_in_shared_memory(count, skew):
+    arrays = values(70, 300), ids((70, count), 300, skew), values(70, count)
+    assert_gpu_matches_cpu(partial(jk.scatter_add, axis=1), *arrays)
 
 
-def test_gpu_sorted_ids():
-    total = partial(jk.segment_sum, num_segments=99, indices_are_sorted=True)
-    assert_gpu_matches_cpu(total, values(20_001, 4), np.sort(ids(20_001, 99)))
+@pytest.mark.parametrize(
+    ("row", "dtype", "skew"),
+    [(1, np.float32, "uniform"), (3, BF16, "uniform"), (2, np.float32, "half")],
+    ids=str,
+)
+def test_gpu_sum_in_buckets(row, dtype, skew):
+    count, length = 2**19 + 3, 30_001
+    arrays = values(length, row, dtype=dtype), ids(count, length, skew)
+    assert_gpu_matches_cpu(jk.index_add, *arrays, values(count, row, dtype=dtype))
+
+
+@pytest.mark.parametrize(("row", "dtype"), [(1, BF16), (4, np.float32), (33, np.float32)], ids=str)
+@pytest.mark.parametrize("length", [99, 9999])
+def test_gpu_sorted_ids(row, dtype, length):
+    total = partial(jk.segment_sum, num_segments=length, indices_are_sorted=True)
+    assert_gpu_matches_cpu(total, values(20_001, row, dtype=dtype), np.sort(ids(20_001, length)))
 
 
 @pytest.mark.parametrize("function", [jk.segment_softmax, jk.segment_logsumexp])
@@ -106,8 +128,9 @@ def test_gpu_gather_sum_of_many_edges():
     )
 
 
-@pytest.mark.parametrize("width", [7, 72])
-def test_gpu_gather_sum_and_gradients(width):
+@pytest.mark.parametrize("width", [1, 7, 72])
+@pytest.mark.parametrize("edges", [3001, 17_001])
+def test_gpu_gather_sum_and_gradients(width, edges):
     def forward_and_back(x, weights, sources, targets):
         groups = jk.group_by(targets, 40)
         result, pull_back = jax.vjp(
@@ -118,9 +141,9 @@ def test_gpu_gather_sum_and_gradients(width):
     assert_gpu_matches_cpu(
         forward_and_back,
         values(60, 2, width),
-        values(9001, 2),
-        ids(9001, 60, "uniform"),
-        ids(9001, 40),
+        values(edges, 2),
+        ids(edges, 60, "uniform"),
+        ids(edges, 40),
     )
 
 
@@ -139,10 +162,11 @@ def test_gpu_dense(cols):
     assert_gpu_matches_cpu(jk.tril, x)
 
 
-def test_gpu_tampered_groups_and_false_claims_stay_inside_the_buffers():
-    data, segments = values(9001, 8), ids(9001, 50)
+@pytest.mark.parametrize("row", [1, 8, 16])
+def test_gpu_tampered_groups_and_false_claims_stay_inside_the_buffers(row):
+    data, segments = values(19_001, row), ids(19_001, 50)
     groups = jax.tree.map(
-        lambda leaf: ids(leaf.shape, 12_000, "uniform"), jk.group_by(segments, 50)
+        lambda leaf: ids(leaf.shape, 25_000, "uniform"), jk.group_by(segments, 50)
     )
     results = [
         jk.segment_sum(data, groups),
@@ -150,5 +174,5 @@ def test_gpu_tampered_groups_and_false_claims_stay_inside_the_buffers():
         jk.gather_sum(data, segments, groups),
         jk.segment_sum(data, segments, 50, indices_are_sorted=True),
     ]
-    assert [result.block_until_ready().shape for result in results] == [(50, 8)] * 4
+    assert [result.block_until_ready().shape for result in results] == [(50, row)] * 4
     assert_gpu_matches_cpu(partial(jk.segment_sum, num_segments=50), data, segments)

@@ -73,6 +73,56 @@ def test_any_skew(count, segments):
             assert_same_bits(result, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "row"), [(np.float32, 1), (np.float16, 2), (np.float32, 3), (np.float64, 1)], ids=str
+)
+def test_many_narrow_rows_with_evenly_spread_ids(dtype, row, x64):
+    """One segment passes 4096 rows without ever being common enough to count as skew."""
+    rng = np.random.default_rng(9)
+    count, segments = 2_200_003, 25_001
+    ids = rng.integers(-20, segments + 20, count).astype(np.int64 if row == 2 else np.int32)
+    ids[ids % 2039 == 7] = -1
+    ids[::500] = 7
+    data = random_values(rng, (count, row), dtype)
+    expected = oracles.segment_reduce("add", data, ids, segments)
+    assert_same_bits(jk.segment_sum(data, ids, segments), expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 200_001), (200_001, 3), (2, 90_001, 3)], ids=str)
+def test_many_narrow_rows_in_several_planes(shape):
+    rng = np.random.default_rng(10)
+    axis = int(np.argmax(shape))
+    x = random_values(rng, tuple(9001 if n == max(shape) else n for n in shape), np.float32)
+    ids, updates = random_ids(rng, shape, 9001), random_values(rng, shape, np.float32)
+    expected = oracles.scatter_update("add", x, ids, updates, axis)
+    assert_same_bits(jk.scatter_add(x, ids, updates, axis=axis), expected)
+
+
+@pytest.mark.parametrize("count", [4097, 16_384, 16_385])
+@pytest.mark.parametrize(("dtype", "row"), [(np.float32, 1), (BF16, 72), (np.float64, 5)], ids=str)
+def test_small_inputs_with_long_segments(count, dtype, row, x64):
+    rng = np.random.default_rng(11)
+    data = random_values(rng, (count, row), dtype)
+    for skew in ("zipf", "equal"):
+        ids = random_ids(rng, count, 700, skew)
+        expected = oracles.segment_reduce("add", data, ids, 700)
+        for result in routes(data, ids, 700):
+            assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("dtype", oracles.FLOATS, ids=str)
+def test_an_index_per_element_with_every_short_segment_length(dtype, x64):
+    """Row i has segments of up to i positions."""
+    rng = np.random.default_rng(12)
+    lengths = np.minimum(np.arange(30), np.arange(70)[:, None])
+    ids = np.full((70, 450), -1)
+    for row, counts in zip(ids, lengths, strict=True):
+        row[rng.permutation(450)[: counts.sum()]] = np.repeat(7 * np.arange(30), counts)
+    x, updates = random_values(rng, (70, 210), dtype), random_values(rng, ids.shape, dtype)
+    expected = oracles.scatter_update("add", x, ids, updates, 1)
+    assert_same_bits(jk.scatter_add(x, ids, updates, axis=1), expected)
+
+
 @pytest.mark.parametrize("dtype", oracles.FLOATS, ids=str)
 @pytest.mark.parametrize("row", [1, 16])
 def test_subnormals_are_kept(dtype, row, x64):

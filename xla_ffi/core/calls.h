@@ -94,6 +94,7 @@ struct ScatterCall {
   Scratch scratch;
 
   JK_INLINE bool fused() const { return terms == Terms::kGathered || terms == Terms::kWeighted; }
+  JK_INLINE bool is_float_sum() const { return op == Op::kAdd && element.is_float(); }
   JK_INLINE u64 row_bytes() const { return extents.row * element.size; }
   JK_INLINE u64 out_row_bytes() const { return row_bytes() * (op == Op::kLogSumExp ? 2 : 1); }
   JK_INLINE u64 out_elements() const { return extents.planes() * plane_rows * extents.row; }

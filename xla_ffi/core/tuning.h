@@ -15,12 +15,18 @@ namespace cuda {
 constexpr int kThreads = 256;
 constexpr int kMovesInFlight = 4;  // Words per thread in kernels that only move data.
 constexpr int kTriInFlight = 2;
+constexpr int kFillWords = 2;
 
 constexpr int kReduceThreads = 128;
 constexpr int kReduceBlocksPerSm = 8;
 constexpr int kRowsInFlight = 4;
+constexpr int kListedRowsInFlight = 6;
+constexpr int kElementsInFlight = 8;  // Where rows are not a multiple of 16 bytes.
+constexpr u64 kListedLanes = 4;
 constexpr int kTotalBytesInFlight = 256;
-constexpr int kSlotsPerThread = 8;
+constexpr int kTotalBlocksPerSm = 4;
+constexpr u64 kSlotsPerGroup = 3;
+constexpr u64 kRowsPerGroup = 64;  // What a group of threads reads in its life, if runs are short.
 constexpr u64 kArrangedEdges = 1 << 20;  // From here, sources are first copied into sorted order.
 
 // A table that is read several times and does not fit a share of L2 is read a slab of columns at a
@@ -49,8 +55,28 @@ constexpr u64 kResidentSegments = 24 << 10;
 constexpr u64 kResidentSparsity = 8;
 constexpr u64 kResidentSmall = 1024;
 constexpr int kResidentThreads = 512;
+constexpr int kResidentRegisters = 40;  // Room for three blocks, where order does not matter.
 constexpr int kResidentItems = 17;
-constexpr u32 kResidentRounds = 24;
+constexpr u32 kResidentListLength = 24;  // With a longer segment, the block sorts instead.
+constexpr u32 kResidentCrowd = 3;        // The same, with more positions per segment.
+
+// An ordered sum of up to this many bytes is one launch, if it needs few enough blocks.
+constexpr u64 kSmallBytes = 8 << 20;
+constexpr u64 kSmallBlocksPerSm = 3;
+constexpr int kSmallThreads = 512;
+constexpr int kSmallRowsInFlight = 8;
+constexpr u64 kSmallSlabLanes = 8;
+constexpr u64 kSmallMeanSegment = 2048;  // Longer segments are better shared between blocks.
+
+// Narrow rows are summed in buckets from this many rows, and this many segments to a bucket. The
+// number of buckets is prime, so that ids with a common stride use them all.
+constexpr u64 kBucketRows = 1 << 19;
+constexpr u64 kKeysPerBucket = 12;
+constexpr u32 kBuckets = 2039;
+constexpr u32 kMostPerBucket = 24;  // Rows of one tile, which has about four for each bucket.
+constexpr u32 kBucketTileBytes = 78 << 10;
+constexpr int kBucketWarps = 4;
+constexpr int kBucketSteps = 5;
 
 // Atomics beat sorting for rows this narrow, and for any input this small.
 constexpr u64 kAtomicRowBytes = 32;
@@ -62,7 +88,10 @@ constexpr u64 kPrivateBlocksPerSm = 8;
 // One warp finds the nonzeros of a row up to this long. The scratch formula needs at least 2048.
 constexpr u64 kNonzeroWarpRow = 2048;
 constexpr u64 kNonzeroOneBlock = 72 << 10;  // Input bytes, and output entries.
-constexpr u64 kNonzeroChunksPerSm = 16;
+constexpr u64 kNonzeroChunksPerSm = 12;
+constexpr u64 kNonzeroWarpBytes = 8000;  // The least output for which a warp is started.
+constexpr int kNonzeroDenseBits =
+    30;  // Of 64. Above this, looping over set bits is the slower way.
 constexpr u64 kNonzeroPaddingPerBlock = 8192;
 
 }  // namespace cuda

@@ -13,8 +13,8 @@ __global__ __launch_bounds__(kThreads) void fill_words(FillCall call, Divider en
   auto* values = static_cast<const u8*>(call.values);
   uint4 word = splat<uint4>(values, size);
   JK_UNROLL
-  for (int u = 0; u < kMovesInFlight; ++u) {
-    u64 start = item_index<kMovesInFlight>(u) * 16;
+  for (int u = 0; u < kFillWords; ++u) {
+    u64 start = item_index<kFillWords>(u) * 16;
     if (start >= total) return;
     Division d = call.batch == 1 ? Division{0, start} : entry_bytes(start);
     if (aligned && d.remainder + 16 <= entry_bytes.divisor()) {
@@ -153,7 +153,7 @@ __global__ __launch_bounds__(kThreads) void tri_vectors(TriCall call, TriShape s
 
 void run(Stream stream, const FillCall& call) {
   u64 bytes = call.elements * call.element_size;
-  launch(stream, fill_words, Grid::covering(ceil_div(call.batch * bytes, 16), kMovesInFlight), call,
+  launch(stream, fill_words, Grid::covering(ceil_div(call.batch * bytes, 16), kFillWords), call,
          Divider(bytes));
 }
 

@@ -48,6 +48,34 @@ JK_DEVICE T warp_sum(T value) {
   return value;
 }
 
+JK_DEVICE u32 warp_inclusive_sum(u32 value, u32 lane) {
+  JK_UNROLL
+  for (int step = 1; step < kWarp; step *= 2) {
+    u32 earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (lane >= step) value += earlier;
+  }
+  return value;
+}
+
+// The lanes whose `digit`, of kBits bits, equals this lane's.
+template <int kBits>
+JK_DEVICE u32 lanes_with_same(u32 digit) {
+  // At most six bits per byte: ptxas loads a byte's predicates at once, and fails if that takes all
+  // seven of its registers.
+  u32 lanes = kAllLanes, spread = digit + (digit >> 5) * 224;
+  JK_UNROLL
+  for (int bit = 0; bit < kBits; ++bit) {
+    // Written out so that one predicate serves the vote and the inversion: half the instructions.
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 t, v; and.b32 t, %1, %2; setp.ne.u32 p, t, 0;"
+        "  vote.sync.ballot.b32 v, p, 0xffffffff; selp.b32 t, 0, -1, p;"
+        "  xor.b32 v, v, t; and.b32 %0, %0, v; }"
+        : "+r"(lanes)
+        : "r"(spread), "r"(1u << (bit < 5 ? bit : bit + 3)));
+  }
+  return lanes;
+}
+
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   T at[kCount];
@@ -92,6 +120,33 @@ JK_DEVICE void store_word(void* to, T value) {
   *static_cast<RawWord<sizeof(T)>*>(to) = bit_cast<RawWord<sizeof(T)>>(value);
 }
 
+// The same for any `T`, in words as wide as its alignment.
+template <class T>
+JK_DEVICE T load_words_if(bool wanted, const T* from) {
+  using Word = RawWord<alignof(T)>;
+  Word words[sizeof(T) / sizeof(Word)];
+  JK_UNROLL
+  for (int i = 0; i < sizeof(T) / sizeof(Word); ++i) {
+    words[i] = load_word_if<Word>(wanted, reinterpret_cast<const Word*>(from) + i);
+  }
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+template <class T>
+JK_DEVICE void store_words(T* to, T value) {
+  using Word = RawWord<alignof(T)>;
+  Word words[sizeof(T) / sizeof(Word)];
+  memcpy(words, &value, sizeof(T));
+  JK_UNROLL
+  for (int i = 0; i < sizeof(T) / sizeof(Word); ++i) reinterpret_cast<Word*>(to)[i] = words[i];
+}
+
+JK_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
 // For data that should not push a table out of the cache.
 template <class T>
 JK_DEVICE T load_streaming(const void* from) {
@@ -133,6 +188,8 @@ class RowMap {
         shared_(e.shared),
         plane_rows_(plane_rows),
         flat_(e.planes() == 1 && e.shared == 1) {}
+
+  JK_DEVICE bool is_flat() const { return flat_; }
 
   JK_DEVICE Place place(u64 row) const {
     if (flat_) return {row, 0};

@@ -20,6 +20,15 @@ u64 device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// Always the same amount, since other threads may be launching the kernel too.
+void allow_shared_memory(const void* kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes;
+  if (attributes.maxDynamicSharedSizeBytes >= most) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+}
+
 u64 cached_lanes(u64 table_rows, u64 reads, u64 lanes, u64 lane_bytes) {
   if (table_rows == 0 || reads < 2 * table_rows) return lanes;
   u64 per_row = device_attribute(cudaDevAttrL2CacheSize) / table_rows;

@@ -34,7 +34,7 @@ void overwrite(Stream stream, const ScatterCall& call, const Segments& segments)
 
 bool prefers_atomics(const ScatterCall& call) {
   const Extents& e = call.extents;
-  bool ordered = call.op == Op::kAdd && call.element.is_float() && call.deterministic;
+  bool ordered = call.is_float_sum() && call.deterministic;
   if (ordered || call.op == Op::kSet || call.fused() || call.element.size < 4) return false;
   if (e.planes() * e.positions() * e.row <= kAtomicElements) return true;
   return !call.plan && !call.sorted && call.row_bytes() <= kAtomicRowBytes;
@@ -47,17 +47,18 @@ void run(Stream stream, const ScatterCall& whole) {
   const Extents& e = call.extents;
   if (call.out_elements() == 0) return;
   bool resident = fits_shared_memory(call), atomics = prefers_atomics(call);
-  if (!call.fresh) {
-    copy(stream, call.out, call.init, call.out_elements() * call.element.size);
-  } else if (resident || atomics || call.op == Op::kSet || fills_first(call)) {
+  if (!call.fresh) copy(stream, call.out, call.init, call.out_elements() * call.element.size);
+  if (!resident && !atomics && try_sum_in_one_launch(stream, call)) return;
+  if (call.fresh && (resident || atomics || call.op == Op::kSet || fills_first(call))) {
     run(stream, FillCall{call.element.size, 1, call.out_elements(), call.init, call.out});
     call.fresh = false;
   }
   if (e.count == 0) return;
   if (resident) return scatter_in_shared_memory(stream, call);
   if (atomics) return reduce_atomically(stream, call);
+  const u32* only_if = try_sum_in_buckets(stream, call);
   for_each_piece(call, [&](ScatterCall piece) {
-    Segments segments = find_segments(stream, piece);
+    Segments segments = find_segments(stream, piece, only_if);
     piece.op == Op::kSet ? overwrite(stream, piece, segments)
                          : reduce_segments(stream, piece, segments);
   });

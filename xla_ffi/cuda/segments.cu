@@ -67,10 +67,11 @@ void arrange_if_large(Stream stream, ScatterCall& call, Segments& s) {
 
 }  // namespace
 
-Segments find_segments(Stream stream, ScatterCall& call) {
+Segments find_segments(Stream stream, ScatterCall& call, const u32* only_if) {
   const Extents& e = call.extents;
   Segments s{u32(e.positions()), u32(e.segments())};
   s.ids = call.indices;
+  s.only_if = only_if;
   if (call.plan) {
     s.order = call.plan;
     s.order_stride = s.range_stride = call.plan_stride();
@@ -94,7 +95,7 @@ Segments find_segments(Stream stream, ScatterCall& call) {
     Sorted sorted = sort(stream,
                          {call.indices, e.batch, e.positions(), e.shared, e.segments(),
                           carry ? static_cast<const u32*>(values) : nullptr,
-                          call.op != Op::kSet && !is_sparse(call), nullptr},
+                          call.op != Op::kSet && !is_sparse(call), nullptr, only_if},
                          call.scratch);
     if (carry) values = sorted.payload;
     s.arranged = carry;

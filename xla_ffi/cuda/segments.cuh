@@ -22,7 +22,12 @@ struct Segments {
   Indices ids;
   const u32 *firsts, *ends;  // Per segment, or null: ranges are then searched for in `keys`.
   u64 range_stride;
-  bool arranged;  // Updates, or sources and weights, are already in sorted order.
+  bool arranged;       // Updates, or sources and weights, are already in sorted order.
+  const u32* only_if;  // If not null and zero on the device, nothing is grouped and nothing to do.
+
+  JK_DEVICE bool is_cancelled() const { return only_if && *only_if == 0; }
+
+  JK_DEVICE const u32* order_of(u64 b) const { return order + b * order_stride; }
 
   // The caller checks the result against `positions`.
   JK_DEVICE u32 position_at(u64 b, u32 p) const { return order ? order[b * order_stride + p] : p; }
@@ -65,8 +70,13 @@ struct Segments {
 
 // These take one piece of a call, as for_each_piece() makes them. The first takes what it keeps
 // from the piece's scratch, and may point it at sorted updates.
-Segments find_segments(Stream stream, ScatterCall& call);
+Segments find_segments(Stream stream, ScatterCall& call, const u32* only_if = nullptr);
 void reduce_segments(Stream stream, const ScatterCall& call, const Segments& segments);
+
+// These take a whole call that is fresh or in place, and do nothing if it does not suit them. The
+// second may also give up on the device. It returns the flag that says so, taken from the scratch.
+bool try_sum_in_one_launch(Stream stream, const ScatterCall& call);
+const u32* try_sum_in_buckets(Stream stream, ScatterCall& call);
 
 // These work in place, on a whole call.
 void reduce_atomically(Stream stream, const ScatterCall& call);

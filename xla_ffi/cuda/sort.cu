@@ -26,10 +26,13 @@ struct Job {
   u32* in_chunk;         // [tiles, bins]: the counts of earlier tiles in the same chunk.
 
   Indices ids;
-  Divider positions, shared, keys_per_entry;
-  u32 batch, segments;
+  Divider positions, shared;
+  u32 segments;
   uint2* made_pairs;  // Null if the ids are the keys.
-  u32 *firsts, *ends, *plan;
+  u32 *firsts,
+      *ends;  // Instead of those in `arrays`, if the bins of a single pass are the segments.
+  u32* plan;
+  const u32* only_if;
 };
 
 JK_DEVICE void sync_grid() {
@@ -123,6 +126,15 @@ JK_DEVICE uint4 starts_of_bins(Shared& shared, uint4 totals) {
   return {x, y, z, z + totals.z};
 }
 
+JK_DEVICE void write_ranges(const Job& job, uint4 firsts, uint4 counts) {
+  auto first = bit_cast<Vector<u32, 4>>(firsts), count = bit_cast<Vector<u32, 4>>(counts);
+  JK_UNROLL
+  for (u32 i = 0, key = threadIdx.x * kBinsPerThread; i < kBinsPerThread; ++i, ++key) {
+    if (key < job.segments)
+      job.firsts[key] = first.at[i], job.ends[key] = first.at[i] + count.at[i];
+  }
+}
+
 template <int kBits>
 JK_DEVICE void run_pass(const Job& job, const Pass& pass, Shared& shared, u32 begin, u32 end) {
   // A lone tile is its own count. A few blocks each add up all the counts, rather than wait for a
@@ -145,7 +157,9 @@ JK_DEVICE void run_pass(const Job& job, const Pass& pass, Shared& shared, u32 be
       sync_grid();
       totals = my_bins(job.totals, 0, pass);
     }
-    earlier = earlier + starts_of_bins(shared, totals);
+    uint4 firsts = starts_of_bins(shared, totals);
+    if (job.firsts && blockIdx.x == 0) write_ranges(job, firsts, totals);
+    earlier = earlier + firsts;
     if (owner) *starts = earlier;
   }
   for (u64 tile = blockIdx.x; tile * job.tile < job.total; tile += gridDim.x) {
@@ -160,46 +174,11 @@ JK_DEVICE void run_pass(const Job& job, const Pass& pass, Shared& shared, u32 be
   }
 }
 
-// Each position compares itself with the next. The ranges start out empty.
-JK_DEVICE void mark_ranges(const Job& job, u32 begin, u32 end) {
-  constexpr int kCount = 4;
-  constexpr u32 kNoKey = ~0u;
-  auto mark = [&](u32* bounds, u32 key, u32 at) {
-    Division d = job.batch == 1 ? Division{0, key} : job.keys_per_entry(key);
-    u32 b = d.quotient;
-    if (u32(d.remainder) < job.segments) bounds[key - b] = at - b * u32(job.positions.divisor());
-  };
-  const u32* keys = job.arrays.keys;
-  // Most neighbours are equal, so a thread takes four and visits only the changes among them.
-  for (u32 first = begin + threadIdx.x * 4; first < end; first += kSortThreads * 4 * kCount) {
-    u32 changes = 0;
-    JK_UNROLL
-    for (int u = 0; u < kCount; ++u) {
-      u32 i = first + u * kSortThreads * 4;
-      if (i + 4 < job.total) {
-        uint4 k = load_word<uint4>(keys + i);
-        u32 found =
-            (k.x != k.y) | (k.y != k.z) << 1 | (k.z != k.w) << 2 | (k.w != keys[i + 4]) << 3;
-        changes |= i < end ? found << (4 * u) : 0;
-      } else if (i < end) {
-        changes |= ((1u << (end - i)) - 1) << (4 * u);
-      }
-    }
-    for (; changes != 0; changes &= changes - 1) {
-      u32 bit = __ffs(changes) - 1, next = first + bit / 4 * kSortThreads * 4 + bit % 4 + 1;
-      u32 left = keys[next - 1], right = next < job.total ? keys[next] : kNoKey;
-      if (left == right) continue;
-      mark(job.ends, left, next);
-      if (right != kNoKey) mark(job.firsts, right, next);
-    }
-  }
-}
-
 // A binary search per segment. Several advance together, since each is a chain of loads.
 JK_DEVICE void write_plan(const Job& job, u32 begin, u32 end) {
   constexpr int kCount = 2;
   u64 positions = job.positions.divisor(), stride = positions + job.segments + 1;
-  u64 total = u64(job.batch) * (job.segments + 1), threads = u64(gridDim.x) * kSortThreads;
+  u64 total = u64(job.arrays.batch) * (job.segments + 1), threads = u64(gridDim.x) * kSortThreads;
   const u32* keys = job.arrays.keys;
   for (u64 first = thread_index(); first < total; first += kCount * threads) {
     u32 key[kCount], low[kCount] = {};
@@ -212,7 +191,7 @@ JK_DEVICE void write_plan(const Job& job, u32 begin, u32 end) {
     }
     JK_UNROLL
     for (int u = 0; u < kCount; ++u) {
-      Division d = job.keys_per_entry(key[u]);
+      Division d = job.arrays.keys_per_entry(key[u]);
       u32 offset = low[u] + (keys[low[u]] < key[u]) - d.quotient * positions;
       if (first + u * threads < total)
         job.plan[d.quotient * stride + positions + d.remainder] = offset;
@@ -228,19 +207,23 @@ JK_DEVICE void write_plan(const Job& job, u32 begin, u32 end) {
 template <int kBits>
 __global__ __launch_bounds__(kSortThreads, 1) void radix_sort(const __grid_constant__ Job job) {
   __shared__ Shared shared;
+  if (job.only_if && *job.only_if == 0) return;
   // With far more segments than ids, later blocks have no chunk and only help with the segments.
   u32 begin = lesser(blockIdx.x * job.chunk, job.total), end = lesser(begin + job.chunk, job.total);
+  if (job.arrays.firsts) {
+    u64 ranges = u64(job.arrays.batch) * job.segments;
+    for (u64 i = thread_index(); i < ranges; i += u64(gridDim.x) * kSortThreads)
+      job.arrays.firsts[i] = ~0u, job.arrays.ends[i] = 0;
+    if (job.passes == 1 && job.total <= job.tile) sync_grid();  // Otherwise one comes in time.
+  }
   if (job.made_pairs) make_pairs(job, begin, end);
   for (int i = 0; i < job.passes; ++i) {
     if (i != 0) sync_grid();
     run_pass<kBits>(job, job.pass[i], shared, begin, end);
   }
-  if (!job.firsts && !job.plan) return;
-  u64 ranges = job.firsts ? u64(job.batch) * job.segments : 0;
-  for (u64 i = thread_index(); i < ranges; i += u64(gridDim.x) * kSortThreads)
-    job.firsts[i] = job.ends[i] = 0;
+  if (!job.plan) return;
   sync_grid();
-  job.plan ? write_plan(job, begin, end) : mark_ranges(job, begin, end);
+  write_plan(job, begin, end);
 }
 
 // Splits the keys into the fewest digits whose counters fit `tile_bytes`. Returns the most bins.
@@ -263,10 +246,8 @@ u32 choose_passes(Job& job, u64 top_key, u64 tile_bytes) {
 Scratch assign_buffers(Job& job, const SortRequest& r, Scratch& results) {
   bool ids_are_keys = r.batch == 1 && r.shared == 1 && !r.ids.wide && r.ids.origin == 0 &&
                       r.ids.bound == r.segments && common_word(r.ids.data) == 16;
-  if (r.want_ranges) {
-    job.firsts = results.take<u32>(r.batch * r.segments);
-    job.ends = results.take<u32>(r.batch * r.segments);
-  }
+  u32* firsts = results.take<u32>(r.want_ranges ? r.batch * r.segments : 0);
+  u32* ends = results.take<u32>(r.want_ranges ? r.batch * r.segments : 0);
   uint2* buffers[2] = {results.take<uint2>(job.total)};
   Scratch rest = results;
   buffers[1] = rest.take<uint2>(job.total);
@@ -275,8 +256,16 @@ Scratch assign_buffers(Job& job, const SortRequest& r, Scratch& results) {
   for (int i = 1; i < job.passes; ++i)
     job.pass[i].from = job.pass[i - 1].to = buffers[(job.passes - i) % 2];
   u32* keys = reinterpret_cast<u32*>(buffers[0]);
-  job.arrays = {static_cast<const u32*>(r.ids.data), r.values, u32(r.segments), keys,
-                r.plan && r.batch == 1 ? r.plan : keys + job.total};
+  job.arrays = {static_cast<const u32*>(r.ids.data),
+                r.values,
+                u32(r.segments),
+                keys,
+                r.plan && r.batch == 1 ? r.plan : keys + job.total,
+                firsts,
+                ends,
+                Divider(r.segments + 1),
+                u32(r.batch),
+                u32(r.positions)};
   job.plan = r.plan;
   return rest;
 }
@@ -289,10 +278,9 @@ Sorted sort(Stream stream, const SortRequest& r, Scratch& results) {
   Job job{};
   job.total = r.batch * r.positions;
   job.ids = r.ids;
+  job.only_if = r.only_if;
   job.positions = Divider(r.positions);
   job.shared = Divider(r.shared);
-  job.keys_per_entry = Divider(r.segments + 1);
-  job.batch = r.batch;
   job.segments = r.segments;
 
   constexpr u64 kTileUnit = kSortThreads * kStepGroup;
@@ -306,7 +294,7 @@ Sorted sort(Stream stream, const SortRequest& r, Scratch& results) {
 
   // All blocks wait for each other, so all must be resident.
   int resident;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, tile_bytes));
+  allow_shared_memory(reinterpret_cast<void*>(kernel));
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kSortThreads, tile_bytes));
   u64 work = greater<u64>(job.total, r.plan || r.want_ranges ? top_key / 4 : 0);
   u64 blocks = work <= kSortOneBlock ? 1 : ceil_div(work, kTileUnit);
@@ -319,6 +307,10 @@ Sorted sort(Stream stream, const SortRequest& r, Scratch& results) {
                                           kSortThreads * kSortItems));
   job.tile = round_up(ceil_div(share, tiles), kWarp);
   job.chunk = tiles * job.tile;
+  const Sorted sorted{job.arrays.keys, job.arrays.payload, job.arrays.firsts, job.arrays.ends};
+  if (job.passes == 1 && r.batch == 1 && job.total > job.tile) {
+    std::swap(job.firsts, job.arrays.firsts), std::swap(job.ends, job.arrays.ends);
+  }
   job.counts = scratch.take<u32>(blocks * bins);
   job.in_chunk = scratch.take<u32>(tiles == 1 ? 0 : ceil_div(job.total, job.tile) * bins);
 
@@ -326,7 +318,7 @@ Sorted sort(Stream stream, const SortRequest& r, Scratch& results) {
   check(cudaLaunchCooperativeKernel(
       reinterpret_cast<void*>(kernel), blocks, kSortThreads, arguments,
       greater(round_up(job.tile, kTileUnit) * sizeof(uint2), kWarps * bins * sizeof(u16)), stream));
-  return {job.arrays.keys, job.arrays.payload, job.firsts, job.ends};
+  return sorted;
 }
 
 void run(Stream stream, const GroupCall& call) {
@@ -338,7 +330,7 @@ void run(Stream stream, const GroupCall& call) {
     Scratch scratch = call.scratch;
     sort(stream,
          {call.ids.from(b * call.positions), lesser(most, call.batch - b), call.positions, 1,
-          call.segments, nullptr, false, call.plan + b * stride},
+          call.segments, nullptr, false, call.plan + b * stride, nullptr},
          scratch);
   }
 }

@@ -12,13 +12,15 @@ struct SortRequest {
   u64 batch, positions, shared, segments;
   const u32* values;  // If not null, these are carried along instead of the positions.
   bool want_ranges;
-  u32* plan;  // If not null, receives what a GroupCall does.
+  u32* plan;           // If not null, receives what a GroupCall does.
+  const u32* only_if;  // If not null and zero on the device, the sort does nothing.
 };
 
 struct Sorted {
-  const u32* keys;           // [batch, positions]
-  const u32* payload;        // [batch, positions]: positions within the entry, or values.
-  const u32 *firsts, *ends;  // [batch, segments], or null.
+  const u32* keys;     // [batch, positions]
+  const u32* payload;  // [batch, positions]: positions within the entry, or values.
+  const u32 *firsts,
+      *ends;  // [batch, segments], or null. An empty segment may start after it ends.
 };
 
 // At least one position, and no more batch entries than batches_per_sort() allows. What

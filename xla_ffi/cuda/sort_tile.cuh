@@ -30,6 +30,18 @@ struct Arrays {
   const u32 *ids, *values;
   u32 padding;
   u32 *keys, *payload;
+  u32 *firsts, *ends;  // Null, or ranges that start out as [~0, 0).
+  Divider keys_per_entry;
+  u32 batch, positions;
+
+  // Widens the range of `key` so that it has `place`, as its first or its end.
+  template <bool kFirst>
+  JK_DEVICE void mark(u32 key, u32 place) const {
+    u32 b = batch == 1 ? 0 : keys_per_entry(key).quotient;
+    if (key - b * (padding + 1) == padding) return;
+    kFirst ? atomicMin(firsts + (key - b), place - b * positions)
+           : atomicMax(ends + (key - b), place - b * positions);
+  }
 };
 
 using BlockScan = cub::BlockScan<u32, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -46,24 +58,6 @@ extern __shared__ uint2 tile_memory[];
 JK_DEVICE u32 exclusive_sum(Shared& shared, u32 value) {
   BlockScan(shared.scan).ExclusiveSum(value, value);
   return value;
-}
-
-template <int kBits>
-JK_DEVICE u32 lanes_with_same(u32 digit) {
-  // At most six bits per byte: ptxas loads a byte's predicates at once, and fails if that takes all
-  // seven of its registers.
-  u32 lanes = kAllLanes, spread = digit + (digit >> 5) * 224;
-  JK_UNROLL
-  for (int bit = 0; bit < kBits; ++bit) {
-    // Written out so that one predicate serves the vote and the inversion: half the instructions.
-    asm volatile(
-        "{ .reg .pred p; .reg .b32 t, v; and.b32 t, %1, %2; setp.ne.u32 p, t, 0;"
-        "  vote.sync.ballot.b32 v, p, 0xffffffff; selp.b32 t, 0, -1, p;"
-        "  xor.b32 v, v, t; and.b32 %0, %0, v; }"
-        : "+r"(lanes)
-        : "r"(spread), "r"(1u << (bit < 5 ? bit : bit + 3)));
-  }
-  return lanes;
 }
 
 // Counts one item per lane into a warp's counters. Returns how many of the warp's items with the
@@ -115,6 +109,27 @@ JK_DEVICE void for_each_step(u32 steps, Visit visit) {
     JK_UNROLL
     for (int u = group; u < group + kStepGroup; ++u) visit(u);
   }
+}
+
+// In a tile of the last pass, the items of a segment are neighbours. Most neighbours are equal, so
+// a thread notes the changes among its items and then visits only those.
+JK_DEVICE void mark_ranges(const Arrays& arrays, const Pass& pass, const Shared& shared,
+                           u32 count) {
+  static_assert(kSortItems <= 32);
+  auto place = [&](u32 i) { return shared.per_bin[pass.digit(tile_memory[i].x)] + i; };
+  u32 changes = 0;
+#pragma unroll 4
+  for (u32 i = threadIdx.x + 1, bit = 1; i < count; i += kSortThreads, bit *= 2) {
+    if (tile_memory[i].x != tile_memory[i - 1].x) changes |= bit;
+  }
+  for (; changes != 0; changes &= changes - 1) {
+    u32 i = threadIdx.x + (__ffs(changes) - 1) * kSortThreads;
+    arrays.mark<false>(tile_memory[i].x, place(i) + 1);
+    arrays.mark<true>(tile_memory[i + 1].x, place(i + 1));
+  }
+  if (threadIdx.x != 0) return;
+  arrays.mark<true>(tile_memory[0].x, place(0));
+  arrays.mark<false>(tile_memory[count - 1].x, place(count - 1) + 1);
 }
 
 // Moves the `count` items from `begin` on. Each warp takes a contiguous share, 32 items per step.
@@ -170,16 +185,24 @@ JK_DEVICE void move_tile(const Arrays& arrays, const Pass& pass, Shared& shared,
   __syncthreads();
 
   auto write = [&](auto store) {
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < count; i += kSortThreads) {
-      uint2 item = tile_memory[i];
-      store(shared.per_bin[pass.digit(item.x)] + i, item);
+    for (u32 first = threadIdx.x; first < count; first += kStepGroup * kSortThreads) {
+      uint2 items[kStepGroup];
+      u32 to[kStepGroup];
+      JK_UNROLL
+      for (int u = 0; u < kStepGroup; ++u) items[u] = tile_memory[first + u * kSortThreads];
+      JK_UNROLL
+      for (int u = 0; u < kStepGroup; ++u) to[u] = shared.per_bin[pass.digit(items[u].x)];
+      JK_UNROLL
+      for (u32 u = 0, i = first; u < kStepGroup; ++u, i += kSortThreads) {
+        if (i < count) store(i, to[u] + i, items[u]);
+      }
     }
   };
   if (pass.to) {
-    write([&](u32 to, uint2 item) { pass.to[to] = item; });
+    write([&](u32, u32 to, uint2 item) { pass.to[to] = item; });
   } else {
-    write([&](u32 to, uint2 item) { arrays.keys[to] = item.x, arrays.payload[to] = item.y; });
+    write([&](u32, u32 to, uint2 item) { arrays.keys[to] = item.x, arrays.payload[to] = item.y; });
+    if (arrays.firsts) mark_ranges(arrays, pass, shared, count);
   }
   __syncthreads();
 }
