@@ -24,6 +24,8 @@ class Work:
     stock: Callable[..., Array]
     # Takes the torch module and the same arguments.
     torch: Callable[..., Any] | None = None
+    # The same for CuPy.
+    cupy: Callable[..., Any] | None = None
     # The fewest bytes that must move, if that is not every argument and the result once each.
     traffic: int | None = None
     # Arguments for `ours`, where they differ: ids that are already grouped.
@@ -52,6 +54,7 @@ def flatnonzero(inputs: Inputs, count: int, density: float, dtype: Any = bool) -
         lambda x: jk.flatnonzero(x, size=size).indices,
         lambda x: jnp.flatnonzero(x, size=size),
         lambda torch, x: torch.nonzero(x),
+        lambda cupy, x: cupy.flatnonzero(x),
     )
 
 
@@ -63,6 +66,7 @@ def nonzero_2d(inputs: Inputs) -> Work:
         lambda x: jk.nonzero(x, size=size).indices,
         lambda x: jnp.argwhere(x, size=size),
         lambda torch, x: torch.nonzero(x),
+        lambda cupy, x: cupy.argwhere(x),
     )
 
 
@@ -258,7 +262,9 @@ def case(
 def _small(name: str, make: Any, *args: Any, gpu: float = 0.5, **options: Any) -> Case:
     def looped(inputs: Inputs) -> Work:
         work = make(replace(inputs, shrink=1), *args, **options)
-        return replace(work, steps=max(1000 // inputs.shrink, 2), torch=None, in_place=False)
+        return replace(
+            work, steps=max(1000 // inputs.shrink, 2), torch=None, cupy=None, in_place=False
+        )
 
     return Case(f"in a loop: {name}", looped, gpu, None)
 

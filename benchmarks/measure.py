@@ -1,6 +1,6 @@
 """Checks one case, then times every contender on the same inputs."""
 
-import importlib
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from benchmarks.cases import Work
 
-PEERS = ("stock", "stock_deterministic", "torch", "torch_deterministic")
+PEERS = ("stock", "stock_deterministic", "torch", "torch_deterministic", "cupy")
 
 # The largest relative error, in the 2-norm, against the same computation in float64.
 _TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-3}
@@ -93,6 +93,16 @@ def _time_torch(work: Work, deterministic: bool, seconds: float) -> float | None
     return milliseconds
 
 
+def _time_cupy(work: Work, seconds: float) -> float | None:
+    if work.cupy is None or jax.default_backend() != "gpu" or not importlib.util.find_spec("cupy"):
+        return None
+    cupy = importlib.import_module("cupy")
+    call = partial(work.cupy, cupy, *map(cupy.from_dlpack, work.args))
+    milliseconds = median_ms(call, lambda _: cupy.cuda.runtime.deviceSynchronize(), seconds)
+    cupy.get_default_memory_pool().free_all_blocks()
+    return milliseconds
+
+
 def _kernel_times(fun: Callable[..., Array], args: Any) -> list[tuple[str, float]]:
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
@@ -132,7 +142,9 @@ def measure(work: Work, peers: Collection[str], seconds: float, kernels: bool) -
         deterministic = peer.endswith("_deterministic")
         if deterministic and not work.sums:
             continue
-        if peer.startswith("torch"):
+        if peer == "cupy":
+            row[peer] = _time_cupy(work, seconds)
+        elif peer.startswith("torch"):
             row[peer] = _time_torch(work, deterministic, seconds)
         elif not deterministic or (jax.default_backend() == "gpu" and work.steps == 1):
             options: Any = {"xla_gpu_deterministic_ops": True} if deterministic else None

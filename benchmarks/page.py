@@ -9,12 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import TITLES, figure, missed
+from benchmarks.report import TITLES, figure, verdict
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = DOCS / "performance"
 
 Run = dict[str, Any]
+
+# Each program's title, and its target speed-ups on an H200.
+PROGRAMS: dict[str, tuple[str, dict[str, float]]] = {
+    "language": ("language model", {"bf16": 1.5, "f32": 1}),
+    "graph": ("graph network", {"bf16": 16, "f32": 1.1}),
+    "padded": ("graph network, padded", {"bf16": 125, "f32": 4}),
+}
 
 
 def _load(name: str) -> Any:
@@ -35,21 +42,21 @@ def _speedup(row: Run) -> float:
     return float(row["stock"] / row["ours"])
 
 
-def _cases(run: Run, odd: Run | None = None) -> str:
+def _cases(run: Run, odd: Run) -> str:
     columns = [name for name in TITLES if any(row.get(name) for row in run["rows"])]
-    at_odd = {row["name"]: figure(_speedup(row)) for row in odd["rows"]} if odd else {}
+    at_odd = {row["name"]: _speedup(row) for row in odd["rows"]}
     rows = [
         [
             row["name"],
             *(figure(row.get(name)) for name in columns),
-            f"**{figure(_speedup(row))}**",
-            *([at_odd.get(row["name"], "")] if odd else []),
-            figure(row["target"]) + (" (missed)" if missed(row) else ""),
+            f"**{figure(_speedup(row))}**" + verdict(_speedup(row), row["target"]),
+            figure(at_odd[row["name"]]) + verdict(at_odd[row["name"]], row["target"]),
+            figure(row["target"]),
         ]
         for row in run["rows"]
     ]
-    extra = ["speed-up", *(["at odd sizes"] if odd else []), "target"]
-    return _table(["case", *(TITLES[name] for name in columns), *extra], rows)
+    titles = [TITLES[name] for name in columns]
+    return _table(["case", *titles, "speed-up", "at odd sizes", "target"], rows)
 
 
 def _sweep(run: Run) -> str:
@@ -64,20 +71,14 @@ def _sweep(run: Run) -> str:
 
 
 def _programs(run: Run) -> str:
-    names = {
-        "language": "language model",
-        "graph": "graph network",
-        "padded": "graph network, padded",
-    }
-    rows = [
-        [
-            f"{names[row['program']]}, {row['dtype']}",
-            *(figure(row[name]["ms"]) for name in ("accelerate", "stock", "xla_deterministic")),
-            f"**{figure(row['stock']['ms'] / row['accelerate']['ms'])}**",
-        ]
-        for row in run["rows"]
-    ]
-    return _table(["one gradient step", "accelerate", "JAX", "JAX det", "speed-up"], rows)
+    rows = []
+    for row in run["rows"]:
+        name, targets = PROGRAMS[row["program"]]
+        speedup, target = row["stock"]["ms"] / row["accelerate"]["ms"], targets[row["dtype"]]
+        times = [figure(row[v]["ms"]) for v in ("accelerate", "stock", "xla_deterministic")]
+        marked = f"**{figure(speedup)}**" + verdict(speedup, target)
+        rows.append([f"{name}, {row['dtype']}", *times, marked, figure(target)])
+    return _table(["one gradient step", "accelerate", "JAX", "JAX det", "speed-up", "target"], rows)
 
 
 def page() -> str:
@@ -91,7 +92,7 @@ def page() -> str:
             sweep=_sweep(_load("gpu_sweep")),
             programs=_programs(_load("programs")),
             cpu_machine=_machine(cpu),
-            cpu=_cases(cpu),
+            cpu=_cases(cpu, _load("cpu_odd")),
         )
     )
 

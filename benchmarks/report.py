@@ -18,6 +18,7 @@ TITLES = {
     "stock_deterministic": "JAX det",
     "torch": "PyTorch",
     "torch_deterministic": "PyTorch det",
+    "cupy": "CuPy",
     "limit": "copy",
 }
 
@@ -32,9 +33,8 @@ def _device() -> str:
 
 def environment() -> dict[str, Any]:
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
-    versions = {
-        name: installed[name] for name in ("jaxkern-ffi", "jax", "torch") if name in installed
-    }
+    names = "jaxkern-ffi", "jax", "torch", "cupy-cuda13x"
+    versions = {name: installed[name] for name in names if name in installed}
     return {"device": _device(), "versions": versions, "copy_gb_per_s": copy_bytes_per_ms() / 1e6}
 
 
@@ -43,9 +43,9 @@ def figure(value: float | None) -> str:
     return "" if value is None else f"{value:.3g}" if value < 1000 else f"{value:.0f}"
 
 
-def missed(row: dict[str, Any]) -> bool:
-    """Whether the speed-up is more than 5% short of its target."""
-    return bool(row["target"]) and row["stock"] / row["ours"] < 0.95 * row["target"]
+def verdict(speedup: float, target: float | None) -> str:
+    """Marks a speed-up that is more than 5% short of its target."""
+    return " (missed)" if target and speedup < 0.95 * target else ""
 
 
 def header(run: dict[str, Any], peers: Sequence[str]) -> str:
@@ -63,7 +63,7 @@ def line(row: dict[str, Any], peers: Sequence[str]) -> str:
     )
     if row.get("stock"):
         text += f"{figure(row['stock'] / row['ours']):>10}{figure(row['target']):>8}"
-        text += " missed" if missed(row) else ""
+        text += verdict(row["stock"] / row["ours"], row["target"])
     kernels = [f"{_kernel_name(name)} {1e3 * ms:.0f}" for name, ms in row.get("kernels", [])]
     return text + (f"\n    us: {', '.join(kernels)}" if kernels else "")
 

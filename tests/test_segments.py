@@ -120,6 +120,18 @@ def test_large_extremes(op, dtype):
         assert_same_bits(segment(op)(data, ids, 1000), oracles.segment_reduce(op, data, ids, 1000))
 
 
+@pytest.mark.parametrize("op", ["min", "max"])
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.float16, BF16], ids=str)
+def test_extremes_of_every_16_bit_value(op, dtype):
+    rng = np.random.default_rng(4)
+    x, first, second = (
+        rng.permutation(2**16).astype(np.uint16).view(dtype).reshape(-1, 64) for _ in range(3)
+    )
+    ids, updates = np.tile(np.arange(len(x)), 2), np.concatenate([first, second])
+    result = getattr(jk, f"index_{op}")(x, ids, updates)
+    assert_same_bits(result, oracles.index_update(op, x, ids, updates))
+
+
 def test_sorted_ids_may_have_any_padding_at_either_end():
     ids, data = (
         np.array([9, -1, 9, 0, 0, 2, -1, 9, -1]),

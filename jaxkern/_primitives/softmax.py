@@ -18,15 +18,15 @@ from jaxkern._primitives.base import bind, conform, define
 from jaxkern._primitives.fold import Fold, merge
 from jaxkern._primitives.gather_scatter import gather, scatter
 from jaxkern._primitives.group import make_plan
-from jaxkern._primitives.index import Index, no_plan
+from jaxkern._primitives.index import Index, is_plan, no_plan
 from jaxkern._primitives.masked import masked
 
 
 def softmax(x: Array, index: Index, length: Dim, *, logarithm: bool, deterministic: bool) -> Array:
     """The softmax of `x` by the segments of 1-D `index`, or with `logarithm` their logsumexp."""
-    ids, plan, is_sorted = index.expand(0, x.ndim - 1)
-    params = {"length": length, "is_sorted": is_sorted, "deterministic": deterministic}
-    return bind(softmax_p, x, ids, plan, axis=0, logarithm=logarithm, **params)
+    index = index.expand(0, x.ndim - 1)
+    params = {"length": length, "is_sorted": index.is_sorted, "deterministic": deterministic}
+    return bind(softmax_p, x, *index.operands, axis=0, logarithm=logarithm, **params)
 
 
 def _signature(*avals: ShapedArray, axis: int, length: Dim, logarithm: bool, **_: Any) -> Signature:
@@ -54,7 +54,7 @@ def _local(
     result: Array = backend.softmax(
         merge(x, shape, [fold.batch, fold.outer, fold.count, fold.row]),
         fold.indices(ids)[..., 0],
-        fold.plan(plan) if plan.size != 0 else no_plan(2),
+        fold.plan(plan) if is_plan(plan, axis) else no_plan(2),
         length=length,
         is_sorted=is_sorted,
         logarithm=logarithm,
@@ -66,7 +66,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
     """With y the softmax and s = sum(y dx) per segment: d logsumexp = s, and dy = y dx - y s."""
     x, ids, plan = primals
     axis, length, deterministic = params["axis"], params["length"], params["deterministic"]
-    if plan.size == 0 and not params["is_sorted"]:
+    if not is_plan(plan, axis) and not params["is_sorted"]:
         features = range(axis + 1, x.ndim)
         plan = lax.expand_dims(make_plan(lax.squeeze(ids, features), length), features)
     index, valid = Index(ids, plan, params["is_sorted"]), in_range(ids, length)

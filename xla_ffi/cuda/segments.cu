@@ -7,22 +7,26 @@ namespace jaxkern::cuda {
 namespace {
 
 // Each position compares itself with the next. The ranges start out empty.
-__global__ __launch_bounds__(kThreads) void mark_sorted_ranges(Indices ids, Divider positions,
-                                                               u64 total, u64 segments, u32* firsts,
-                                                               u32* ends) {
-  u64 first = thread_index() * kMovesInFlight, id[kMovesInFlight + 1];
+template <class Id>
+__global__ __launch_bounds__(kThreads) void mark_sorted_ranges(const Id* ids, u32 total,
+                                                               Divider positions, u32 segments,
+                                                               u32* firsts, u32* ends) {
+  constexpr u32 kCount = kMovesInFlight;
+  const u32 first = thread_index() * kCount, length = positions.divisor();
   if (first >= total) return;
+  u32 key[kCount + 1];
   JK_UNROLL
-  for (int u = 0; u <= kMovesInFlight; ++u) id[u] = ids[lesser(first + u, total - 1)];
-  Division d = positions(first);
+  for (u32 u = 0; u <= kCount; ++u)
+    key[u] = lesser<Id>(ids[lesser(first + u, total - 1)], segments);
+  u32 entry = total == length ? 0 : positions(first).quotient, p = first - entry * length;
   JK_UNROLL
-  for (int u = 0; u < kMovesInFlight; ++u) {
-    bool last = ++d.remainder == positions.divisor();
-    if (first + u < total && (last || id[u] != id[u + 1])) {
-      if (ids.valid(id[u])) ends[d.quotient * segments + id[u]] = d.remainder;
-      if (ids.valid(id[u + 1]) && !last) firsts[d.quotient * segments + id[u + 1]] = d.remainder;
+  for (u32 u = 0; u < kCount; ++u) {
+    bool last = ++p == length;
+    if (first + u < total && (last || key[u] != key[u + 1])) {
+      if (key[u] < segments) ends[entry * segments + key[u]] = p;
+      if (key[u + 1] < segments && !last) firsts[entry * segments + key[u + 1]] = p;
     }
-    if (last) d = {d.quotient + 1, 0};
+    if (last) ++entry, p = 0;
   }
 }
 
@@ -81,8 +85,13 @@ Segments find_segments(Stream stream, ScatterCall& call, const u32* only_if) {
     u64 count = e.batch * e.segments(), total = e.batch * e.positions();
     u32* ranges = call.scratch.take<u32>(2 * count);
     run(stream, FillCall{4, 1, 2 * count, nullptr, ranges});
-    launch(stream, mark_sorted_ranges, Grid::covering(total, kMovesInFlight), call.indices,
-           Divider(e.positions()), total, e.segments(), ranges, ranges + count);
+    auto mark = [&](auto id) {
+      using Id = decltype(id);
+      launch(stream, mark_sorted_ranges<Id>, Grid::covering(total, kMovesInFlight),
+             static_cast<const Id*>(call.indices.data), u32(total), Divider(e.positions()), s.count,
+             ranges, ranges + count);
+    };
+    call.indices.wide ? mark(u64{}) : mark(u32{});
     s.arranged = true;
     s.firsts = ranges;
     s.ends = ranges + count;
