@@ -26,12 +26,11 @@ def _cases() -> list[Case]:
         label = f"{size // M}M" if size >= M else f"{size // K}k"
         cases.append(_sum(f"elements | sum of scalars | {label}", size, size // 16))
         cases.append(_sum(f"elements | sum of rows of 64 | {label}", size // 64, size // 1024, 64))
-    for rows in (400 * K, 4 * M):
+    shapes = {"400k x 64": (400 * K, 64), "4M x 64": (4 * M, 64), "16M scalars": (16 * M,)}
+    for label, (rows, *row) in shapes.items():
         for skew in ("uniform", "zipf", "half", "equal", "padding"):
-            cases.append(
-                _sum(f"ids | sum, {rows // K}k x 64 | {skew}", rows, rows // 16, 64, skew=skew)
-            )
-        cases.append(_sum(f"ids | sum, {rows // K}k x 64 | sparse", rows // 16, rows, 64))
+            cases.append(_sum(f"ids | sum, {label} | {skew}", rows, rows // 16, *row, skew=skew))
+        cases.append(_sum(f"ids | sum, {label} | sparse", rows // 16, rows, *row))
     return cases
 
 

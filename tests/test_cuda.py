@@ -91,14 +91,19 @@ def test_gpu_scatter_in_shared_memory(count, skew):
 
 
 @pytest.mark.parametrize(
-    ("row", "dtype", "skew"),
-    [(1, np.float32, "uniform"), (3, BF16, "uniform"), (2, np.float32, "half")],
+    ("shape", "length", "dtype", "skew"),
+    [
+        ((1, 2**21 + 3, 1), 2039 * 1024, np.float32, "uniform"),
+        ((1, 2**19 + 3, 3), 30_001, BF16, "uniform"),
+        ((3, 200_003, 4), 100_001, np.float32, "uniform"),
+        ((1, 2**19 + 3, 2), 30_001, np.float32, "half"),
+    ],
     ids=str,
 )
-def test_gpu_sum_in_buckets(row, dtype, skew):
-    count, length = 2**19 + 3, 30_001
-    arrays = values(length, row, dtype=dtype), ids(count, length, skew)
-    assert_gpu_matches_cpu(jk.index_add, *arrays, values(count, row, dtype=dtype))
+def test_gpu_sum_in_buckets(shape, length, dtype, skew):
+    outer, count, row = shape
+    arrays = values(outer, length, row, dtype=dtype), ids(count, length, skew)
+    assert_gpu_matches_cpu(partial(jk.index_add, axis=1), *arrays, values(*shape, dtype=dtype))
 
 
 @pytest.mark.parametrize(("row", "dtype"), [(1, BF16), (4, np.float32), (33, np.float32)], ids=str)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from operations import OPERATIONS
+from oracles import assert_same_bits, random_ids, random_values, segment_reduce
 
 import jaxkern as jk
 
@@ -56,6 +57,16 @@ def test_a_carried_table_and_moving_indices(deterministic, platform):
         table = loop(table, ids)
         expected += np.bincount((ids[:, None] + np.arange(9)).ravel(), minlength=50)[:50]
         np.testing.assert_array_equal(table, expected)
+
+
+def test_a_narrow_sum_chooses_its_way_anew_on_every_call(platform):
+    """The GPU sums even ids in buckets, and finds out on the device whether they are."""
+    rng, count, segments = np.random.default_rng(0), 2**19, 30_000
+    total = captured(partial(jk.segment_sum, num_segments=segments), platform)
+    data = random_values(rng, count, np.float32)
+    for skew in ["uniform", "half", "uniform", "zipf", "uniform"]:
+        ids = random_ids(rng, count, segments, skew)
+        assert_same_bits(total(data, ids), segment_reduce("add", data, ids, segments))
 
 
 def test_mode_raise_is_checked_on_every_call(platform):

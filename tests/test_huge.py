@@ -21,6 +21,14 @@ def test_flatnonzero(x64):
     assert (found.indices.tolist(), int(found.count)) == ([2147483655, 2**31 + 8], 1)
 
 
+@pytest.mark.parametrize("gap", [1, 2, 3, 5])
+def test_flatnonzero_with_a_large_result(gap):
+    count = 2**28 + 2**24
+    mask = jax.jit(lambda: jnp.arange(count) % gap == 0)()
+    found = jk.flatnonzero(mask, size=count // gap).indices
+    assert jax.jit(lambda found: (found == gap * jnp.arange(len(found))).all())(found)
+
+
 def test_nonzero_coordinates(x64):
     found = jk.nonzero(marked((ROWS, COLS), ROWS - 1, 1), size=COLS)
     assert found.indices[-1].tolist() == [ROWS - 1, COLS - 1] and found.count == COLS

@@ -20,13 +20,18 @@ constexpr int kFillWords = 2;
 constexpr int kReduceThreads = 128;
 constexpr int kReduceBlocksPerSm = 8;
 constexpr int kRowsInFlight = 4;
-constexpr int kListedRowsInFlight = 6;
 constexpr int kElementsInFlight = 8;  // Where rows are not a multiple of 16 bytes.
-constexpr u64 kListedLanes = 4;
 constexpr int kTotalBytesInFlight = 256;
 constexpr int kTotalBlocksPerSm = 4;
+
+// A block first lists its rows if each takes this many threads. Where it reads them from L2, or an
+// element at a time, more blocks with fewer registers do better.
+constexpr u64 kListedLanes = 4;
+constexpr int kListedRowsInFlight = 6;
+constexpr int kLeanBlocksPerSm = 12;
 constexpr u64 kSlotsPerGroup = 3;
 constexpr u64 kRowsPerGroup = 64;  // What a group of threads reads in its life, if runs are short.
+
 constexpr u64 kArrangedEdges = 1 << 20;  // From here, sources are first copied into sorted order.
 
 // A table that is read several times and does not fit a share of L2 is read a slab of columns at a
@@ -55,7 +60,7 @@ constexpr u64 kResidentSegments = 24 << 10;
 constexpr u64 kResidentSparsity = 8;
 constexpr u64 kResidentSmall = 1024;
 constexpr int kResidentThreads = 512;
-constexpr int kResidentRegisters = 40;  // Room for three blocks, where order does not matter.
+constexpr int kResidentBlocksPerSm = 3;  // Where order does not matter.
 constexpr int kResidentItems = 17;
 constexpr u32 kResidentListLength = 24;  // With a longer segment, the block sorts instead.
 constexpr u32 kResidentCrowd = 3;        // The same, with more positions per segment.

@@ -12,6 +12,15 @@ namespace jaxkern::cuda {
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = 0xffffffffu;
 
+// For launch bounds, which may not ask for more threads than a multiprocessor has.
+constexpr int blocks_that_fit(int threads, int wanted) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  return lesser(wanted, 1024 / threads);
+#else
+  return lesser(wanted, 1536 / threads);
+#endif
+}
+
 JK_DEVICE u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // Item `u` of this thread, when each block takes kThreads * kItems consecutive ones.

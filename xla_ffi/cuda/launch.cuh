@@ -19,8 +19,8 @@ u64 device_attribute(cudaDeviceAttr attribute);
 
 inline u64 multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// Lets a kernel have all the shared memory that a block can. With its static share, which stays
-// under half of the 48 KiB that every kernel gets, it may need that above kPlainSharedBytes.
+// Lets a kernel have all the shared memory that a block can. Every kernel gets 48 KiB without that,
+// and none that has dynamic shared memory has over half as much static.
 constexpr u64 kPlainSharedBytes = 24 << 10;
 void allow_shared_memory(const void* kernel);
 

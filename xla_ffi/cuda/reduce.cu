@@ -114,13 +114,16 @@ __global__ __launch_bounds__(kReduceThreads, kReduceBlocksPerSm) void reduce_own
 }
 
 // Reads a group's share of the list as one stream, so that short runs too keep loads in flight.
-template <class Reducer, int kCount, bool kWeighted>
+template <class Reducer, int kCount, bool kLean, bool kWeighted>
 JK_DEVICE void add_rows(const Job& job, Reducer reducer, const RunList<kWeighted>& list, u64 lane,
                         bool partial) {
   using Mine = Columns<Reducer, kCount>;
   using Row = typename Mine::Row;
   constexpr u32 kLast = RunList<kWeighted>::kLast;
-  constexpr int kBatch = sizeof(Row) == 16 ? kListedRowsInFlight : kElementsInFlight;
+  constexpr int kBatch = sizeof(Row) < 16 ? kElementsInFlight
+                         : kLean          ? kRowsInFlight
+                                          : kListedRowsInFlight;
+  static_assert(kBatch <= RunList<kWeighted>::kReadAhead);
   const ScatterCall& call = job.call;
   const Reader<Mine> reader(job, list.first_plane(), lane);
   const u32 row_bytes = job.grid.lanes * sizeof(Row);
@@ -165,9 +168,14 @@ JK_DEVICE void add_rows(const Job& job, Reducer reducer, const RunList<kWeighted
 }
 
 // A block lists the rows of its runs, and its groups share them out.
-template <class Reducer, int kCount, bool kWeighted>
-__global__ __launch_bounds__(kReduceThreads, kReduceBlocksPerSm) void reduce_listed_runs(
-    const __grid_constant__ Job job, Reducer reducer) {
+template <class Reducer, int kCount, bool kWeighted = false, bool kLean = false>
+__global__ __launch_bounds__(
+    kReduceThreads,
+    blocks_that_fit(kReduceThreads,
+                    kLean ? kLeanBlocksPerSm
+                          : kReduceBlocksPerSm)) void reduce_listed_runs(const __grid_constant__ Job
+                                                                             job,
+                                                                         Reducer reducer) {
   __shared__ RunList<kWeighted> list;
   if (job.segments.is_cancelled()) return;
   const Turn turn(job);
@@ -180,7 +188,7 @@ __global__ __launch_bounds__(kReduceThreads, kReduceBlocksPerSm) void reduce_lis
   list.fill(job.call, job.segments, thread, threads, blockDim.y);
   __syncthreads();
   if (turn.lane() < job.grid.lanes)
-    add_rows<Reducer, kCount>(job, reducer, list, turn.lane(), turn.partial);
+    add_rows<Reducer, kCount, kLean>(job, reducer, list, turn.lane(), turn.partial);
 }
 
 struct Plan {
@@ -192,6 +200,12 @@ struct Plan {
 Items deal(const Extents& e, u64 per_plane, u64 per_block) {
   u64 count = e.planes() * per_plane;
   return {Divider(per_plane), count, ceil_div(count, per_block), u32(per_block)};
+}
+
+// Whether to keep a table in L2 by reading it in slabs. Each slab looks up its sources again, which
+// pays only for many that are already arranged.
+bool is_cached(const ScatterCall& call, const Segments& segments) {
+  return call.fused() && segments.arranged && call.extents.positions() >= kArrangedEdges;
 }
 
 // For threads that each take `lane_bytes` of a row.
@@ -207,28 +221,25 @@ Plan make_plan(const ScatterCall& call, const Segments& segments, u64 lane_bytes
   job.totals = scratch.take<u8>(e.planes() * job.runs.count() * lanes * total_bytes);
   job.arrivals = scratch.take<u32>(e.planes() * job.spans.count() * lanes);
 
-  // Each slab looks up its sources again, which pays only for many that are already arranged.
-  bool cached = call.fused() && segments.arranged && e.positions() >= kArrangedEdges;
-  u64 width = cached_lanes(cached ? call.sources.rows.bound : 0, e.planes() * e.positions(), lanes,
-                           lane_bytes);
+  u64 table_rows = is_cached(call, segments) ? call.sources.rows.bound : 0;
+  u64 width = cached_lanes(table_rows, e.planes() * e.positions(), lanes, lane_bytes);
   Grid runs = job.grid.launch_shape(kReduceThreads, width);
   // A list holds too few runs to occupy a block with narrow rows, and long stretches need none.
   bool stretches = segments.arranged && !call.fused() && e.positions() >= kRun * e.segments();
-  bool listed = lanes >= kListedLanes && call.row_bytes() < u64{1} << 32 && !stretches;
+  // It numbers the rows of all its planes in 31 bits, and their bytes in 32.
+  bool numbered = lesser<u64>(e.planes(), kWarp) * e.positions() <= kMaxPositions &&
+                  call.row_bytes() < u64{1} << 32;
+  bool listed = lanes >= kListedLanes && !stretches && numbered;
   u64 singles = segments.firsts ? e.segments() : e.positions();
   u64 groups = runs.threads.y, slots_per_block = groups, singles_per_block = groups;
   if (listed) {
-    // A list numbers the rows of all its planes in 31 bits.
-    u64 most = e.planes() * e.positions() > kMaxPositions
-                   ? lesser<u64>(kMaxPositions / e.positions(), kWarp)
-                   : kWarp;
     groups = runs.threads.y = lesser<u64>(groups, kWarp);
     // A group gets several short runs, as long as that leaves enough blocks.
     u64 busy = multiprocessors() * kReduceBlocksPerSm;
     u64 per_group = lesser(kRowsPerGroup * singles / (e.positions() + singles),
                            e.planes() * singles * runs.slabs / (groups * busy));
-    slots_per_block = lesser(kSlotsPerGroup * groups, most);
-    singles_per_block = clamp(per_group * groups, lesser(groups, most), most);
+    slots_per_block = lesser<u64>(kSlotsPerGroup * groups, kWarp);
+    singles_per_block = clamp<u64>(per_group * groups, groups, kWarp);
   }
   job.slots = deal(e, job.runs.count(), slots_per_block);
   job.singles = deal(e, singles, singles_per_block);
@@ -244,12 +255,15 @@ template <class Reducer, int kCount>
 void reduce(Stream stream, const ScatterCall& call, const Segments& segments, Reducer reducer) {
   using Mine = Columns<Reducer, kCount>;
   Plan plan = make_plan(call, segments, sizeof(typename Mine::Row), sizeof(typename Mine::Total));
-  auto* kernel =
-      plan.listed ? reduce_listed_runs<Reducer, kCount, false> : reduce_own_runs<Reducer, kCount>;
-  if constexpr (kCanWeigh<Reducer>) {
-    if (plan.listed && call.terms == Terms::kWeighted)
-      kernel = reduce_listed_runs<Reducer, kCount, true>;
+  auto* kernel = reduce_listed_runs<Reducer, kCount>;
+  if constexpr (std::is_same_v<Reducer, Sum<float>>) {
+    if (kCount == 1 || is_cached(call, segments))
+      kernel = reduce_listed_runs<Reducer, kCount, false, true>;
   }
+  if constexpr (kCanWeigh<Reducer>) {
+    if (call.terms == Terms::kWeighted) kernel = reduce_listed_runs<Reducer, kCount, true>;
+  }
+  if (!plan.listed) kernel = reduce_own_runs<Reducer, kCount>;
   launch(stream, kernel, plan.grid, plan.job, reducer);
   finish_long_segments(stream, plan.job);
 }

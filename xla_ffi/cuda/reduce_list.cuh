@@ -11,7 +11,7 @@ namespace jaxkern::cuda::reduction {
 template <bool kWeighted>
 class RunList {
  public:
-  static constexpr u32 kMostRuns = kWarp;
+  static constexpr u32 kMostRuns = kWarp, kReadAhead = 8;
 
   // An entry is a row, counted from first_plane() unless it is a source, and kLast if it ends a
   // run. A run without rows has one entry.
@@ -34,6 +34,7 @@ class RunList {
     if (thread < parts)
       parts_[thread] = count_ <= parts ? lesser(thread, count_) : run_of(thread * size_ / parts);
     if (thread == 0) parts_[parts] = count_;
+    // Each run gets the same number of threads, a power of two.
     const u32 bits = __clz(count_ - 1) - __clz(threads) - 1, step = 1u << bits, r = thread >> bits;
     if (r >= count_) return;
     const Run run = runs_[r];
@@ -59,12 +60,12 @@ class RunList {
   JK_DEVICE u32 first_entry(u32 run) const { return firsts_[run]; }
   JK_DEVICE void* target(u32 run) const { return runs_[run].target; }
 
-  // These may be read a batch past the end.
+  // These may be read up to kReadAhead past the end.
   JK_DEVICE const u32* entries() const { return entries_; }
   JK_DEVICE const u32* positions() const { return positions_; }
 
  private:
-  static constexpr u32 kRoom = kMostRuns * kRun + kElementsInFlight;
+  static constexpr u32 kRoom = kMostRuns * kRun + kReadAhead;
 
   JK_DEVICE u32 run_of(u32 entry) const {
     u32 run = 0;

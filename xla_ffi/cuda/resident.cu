@@ -20,7 +20,10 @@ using Slot = std::conditional_t<sizeof(typename Reducer::Acc) == 8, unsigned lon
 
 // Integer sums, minima, maxima and overwrites, which all start from zero and take any order.
 template <class Reducer>
-__global__ __maxnreg__(kResidentRegisters) void scatter_resident(const __grid_constant__ Job job,
+__global__ __launch_bounds__(
+    kResidentThreads,
+    blocks_that_fit(kResidentThreads,
+                    kResidentBlocksPerSm)) void scatter_resident(const __grid_constant__ Job job,
                                                                  Reducer reducer) {
   using T = typename Reducer::T;
   constexpr bool kOverwrite = std::is_same_v<Reducer, Overwrite<T>>;

@@ -6,7 +6,8 @@
 namespace jaxkern::cuda {
 namespace {
 
-// Each position compares itself with the next. The ranges start out empty.
+// Each position compares itself with the next. The ranges start out empty. Sorted ids index at most
+// 2^31 - 1 segments, so no piece covers only part of them.
 template <class Id>
 __global__ __launch_bounds__(kThreads) void mark_sorted_ranges(const Id* ids, u32 total,
                                                                Divider positions, u32 segments,

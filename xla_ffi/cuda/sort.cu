@@ -287,6 +287,8 @@ Sorted sort(Stream stream, const SortRequest& r, Scratch& results) {
   u64 tile_bytes = lesser<u64>(
       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - sizeof(Shared) - 1024,
       greater(kSortThreads * kSortItems * sizeof(uint2), kWarps * kMaxBins * sizeof(u16)));
+  // A whole tile, so that it has several items per bin and their counts fit the scratch.
+  tile_bytes -= tile_bytes % (kTileUnit * sizeof(uint2));
   u64 top_key = r.batch * (r.segments + 1) - 1, bins = choose_passes(job, top_key, tile_bytes);
   Scratch scratch = assign_buffers(job, r, results);
   job.totals = scratch.take<u32>(bins);
@@ -303,8 +305,7 @@ Sorted sort(Stream stream, const SortRequest& r, Scratch& results) {
                   lesser(resident * multiprocessors(), scratch.room<u32>() / 2 / bins));
   blocks = greater(blocks, u64{1});
   u64 share = ceil_div(job.total, blocks);
-  u64 tiles = ceil_div(share, lesser<u64>(tile_bytes / sizeof(uint2) / kTileUnit * kTileUnit,
-                                          kSortThreads * kSortItems));
+  u64 tiles = ceil_div(share, lesser<u64>(tile_bytes / sizeof(uint2), kSortThreads * kSortItems));
   job.tile = round_up(ceil_div(share, tiles), kWarp);
   job.chunk = tiles * job.tile;
   const Sorted sorted{job.arrays.keys, job.arrays.payload, job.arrays.firsts, job.arrays.ends};
