@@ -3,197 +3,242 @@
 
 #include "core/dispatch.h"
 #include "core/runs.h"
-#include "core/tuning.h"
+#include "cpu/loops/window.h"
 #include "cpu/row_loops.h"
+#include "cpu/tuning_new.h"
 
 namespace jaxkern::cpu {
 namespace {
+
+#if defined(__AVX512F__)
+constexpr u64 kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr u64 kVectorBytes = 32;
+#else
+constexpr u64 kVectorBytes = 16;
+#endif
+
+// Calls visit(c) for each column of a tile. The inner loop becomes one vector operation and the
+// outer one is unrolled, so an array indexed by `c` can live in registers.
+template <class T, u64 kWidth, class Visit>
+JK_INLINE void for_each_column(Visit&& visit) {
+  constexpr u64 kLanes = lesser(kWidth, kVectorBytes / sizeof(T));
+#pragma GCC unroll 16
+  for (u64 first = 0; first < kWidth; first += kLanes) {
+#pragma GCC unroll 1
+    for (u64 lane = 0; lane < kLanes; ++lane) visit(first + lane);
+  }
+}
 
 template <class Reducer>
 class PlaneReducer {
   using T = typename Reducer::T;
   using Acc = typename Reducer::Acc;
   using Cell = std::conditional_t<kIsLogSumExp<Reducer>, Acc, T>;
+  using Entry = RowWindow::Entry;
 
  public:
   PlaneReducer(Reducer reducer, const ScatterCall& call, const Segments& segments, u64 plane)
       : reducer_(reducer),
-        order_(segments.order),
-        listed_(segments.positions),
-        positions_(call.extents.positions()),
+        segments_(segments),
         row_(call.extents.row),
         heads_(call.sources.heads),
-        fused_(call.fused()),
+        width_(row_ / heads_),
+        weighted_(call.sources.weights),
         fresh_(call.fresh),
         init_(call.fresh && call.init ? *static_cast<const T*>(call.init) : T{}),
-        updates_(static_cast<const T*>(call.updates) + (fused_ ? 0 : plane * positions_ * row_)),
-        sources_(call.sources.rows.from(fused_ ? plane * positions_ : 0)),
-        weights_(static_cast<const Acc*>(call.sources.weights)),
-        out_(static_cast<Cell*>(call.out) + plane * call.plane_rows * row_) {
-    if (weights_) weights_ += plane * positions_ * heads_;
-  }
+        out_(static_cast<Cell*>(call.out) + plane * call.plane_rows * row_),
+        window_(call, segments, plane) {}
 
-  void finish(u64 key, u64 first, u64 end) const {
-    end = lesser(end, listed_);
-    Cell* out = out_ + key * row_;
-    if constexpr (!kIsLogSumExp<Reducer>) {
-      if (first >= end) {
-        T init = init_;
-        for (u64 c = 0, row = fresh_ ? row_ : 0; c < row; ++c) out[c] = init;
-        return;
+  void finish(u64 begin, u64 end) {
+    for (u64 i = begin; i < end; ++i) {
+      if (u64 later = i + tuning::cpu::kPrefetchSegments; !fresh_ && later < end) {
+        bool empty = segments_.offsets[later] == segments_.offsets[later + 1];
+        prefetch(destination(empty ? i : later), lesser(row_, kWidest));
       }
-    }
-    first = lesser(first, end);
-    u64 width = row_ / heads_;
-    for (u64 head = 0; head < heads_; ++head) {
-      tiles<kWidest>({head, head * width}, (head + 1) * width, first, end, out);
+      u64 last = lesser<u64>(segments_.offsets[i + 1], segments_.positions);
+      finish_segment(segments_.offsets[i], last, destination(i));
     }
   }
 
  private:
-  static constexpr u64 kWidest = 256 / sizeof(Acc) > 64 ? 64 : 256 / sizeof(Acc);
+  static constexpr u64 kWidest = tuning::cpu::kTileBytes / sizeof(Acc);
+  static constexpr u64 kSlab = tuning::cpu::kSlabBytes / sizeof(Acc);
 
-  struct Column {
-    u64 head, index;
+  // At most kRun rows, and the head whose weights they take.
+  struct Run {
+    const Entry *begin, *end;
+    u64 head;
   };
 
-  template <u64 kWidth>
-  JK_INLINE void tiles(Column column, u64 stop, u64 first, u64 end, Cell* out) const {
-    for (; column.index + kWidth <= stop; column.index += kWidth) {
-      tile<kWidth>(column, first, end, out + column.index);
-    }
-    if constexpr (kWidth > 1) {
-      if (column.index < stop)
-        tiles<(kWidth > 16 ? 16 : kWidth / 2)>(column, stop, first, end, out);
+  JK_INLINE Cell* destination(u64 i) const {
+    return out_ + (segments_.keys ? segments_.keys[i] : i) * row_;
+  }
+
+  JK_INLINE static void prefetch(const void* data, u64 elements) {
+    for (u64 i = 0; i < elements * sizeof(T); i += tuning::cpu::kCacheLine) {
+      __builtin_prefetch(advance(data, i));
     }
   }
 
-  template <u64 kWidth>
-  void tile(Column column, u64 first, u64 end, Cell* __restrict out) const {
-    if constexpr (kIsLogSumExp<Reducer>) {
-      span<kWidth>(column, first, end, out);
-    } else {
-      Reducer reducer = reducer_;
-      Acc total[kWidth];
-      span<kWidth>(column, first, end, total);
-      if (fresh_) {
-        Acc init = reducer.load(init_);
-        for (u64 c = 0; c < kWidth; ++c) total[c] = Reducer::combine(init, total[c]);
-      } else {
-        for (u64 c = 0; c < kWidth; ++c)
-          total[c] = Reducer::combine(reducer.load(out[c]), total[c]);
-      }
-      for (u64 c = 0; c < kWidth; ++c) out[c] = reducer.store(total[c]);
-    }
-  }
-
-  template <u64 kWidth>
-  __attribute__((noinline)) void span(Column column, u64 first, u64 end,
-                                      Acc* __restrict total) const {
-    if (!Reducer::kOrdered || end - first <= kRun) {
-      if constexpr (std::is_floating_point_v<Acc>) {
-        if (weights_) return run<kWidth, Terms::kWeighted>(column, first, end, total);
-      }
+  JK_INLINE void finish_segment(u64 first, u64 end, Cell* out) {
+    if (first >= end) {
+      Cell empty;
       if constexpr (kIsLogSumExp<Reducer>) {
-        return run_of_exponentials<kWidth>(column, first, end, total);
+        empty = Reducer::identity();
       } else {
-        return run<kWidth, Terms::kPlain>(column, first, end, total);
+        empty = init_;
       }
+      for (u64 c = 0, row = fresh_ ? row_ : 0; c < row; ++c) out[c] = empty;
+      return;
+    }
+    for (u64 head = 0, column = 0; head < heads_; ++head, column += width_) {
+      if (end - first > kRun) {
+        finish_long(first, end, head, out);
+      } else {
+        tiles<kWidest>(run_at(first, end, head), column, width_, nullptr, out);
+      }
+    }
+  }
+
+  JK_INLINE Run run_at(u64 first, u64 end, u64 head) {
+    const Entry* entries = window_.at(first, end);
+    return {entries, entries + (end - first), head};
+  }
+
+  // Joins a total to its destination.
+  JK_INLINE static Cell joined(Reducer reducer, [[maybe_unused]] T initial, Acc total) {
+    if constexpr (kIsLogSumExp<Reducer>) {
+      return total;
+    } else {
+      return reducer.store(Reducer::combine(reducer.load(initial), total));
+    }
+  }
+
+  template <class Loop>
+  JK_INLINE void write(const Acc* total, Cell* __restrict out, Loop loop) const {
+    const Reducer reducer = reducer_;
+    if constexpr (!kIsLogSumExp<Reducer>) {
+      if (!fresh_) return loop([=](u64 c) { out[c] = joined(reducer, out[c], total[c]); });
+    }
+    loop([=, init = init_](u64 c) { out[c] = joined(reducer, init, total[c]); });
+  }
+
+  __attribute__((noinline)) void finish_long(u64 first, u64 end, u64 head, Cell* out) {
+    for (u64 column = head * width_, stop = column + width_; column < stop; column += kSlab) {
+      u64 count = lesser(kSlab, stop - column);
+      Acc total[kSlab];
+      span(first, end, head, column, count, total);
+      write(total, out + column, [count](auto visit) {
+        for (u64 c = 0; c < count; ++c) visit(c);
+      });
+    }
+  }
+
+  // The totals of `count` columns over any number of rows.
+  __attribute__((noinline)) void span(u64 first, u64 end, u64 head, u64 column, u64 count,
+                                      Acc* __restrict total) {
+    if (end - first <= kRun) {
+      return tiles<kWidest>(run_at(first, end, head), column, count, total, nullptr);
     }
     u64 step = kRun;
     while (step * kRun < end - first) step *= kRun;
-    for (u64 c = 0; c < kWidth; ++c) total[c] = Reducer::identity();
+    for (u64 c = 0; c < count; ++c) total[c] = Reducer::identity();
     for (u64 p = first; p < end; p += step) {
-      Acc part[kWidth];
-      span<kWidth>(column, p, lesser(p + step, end), part);
-      for (u64 c = 0; c < kWidth; ++c) total[c] = Reducer::combine(total[c], part[c]);
+      Acc part[kSlab];
+      span(p, lesser(p + step, end), head, column, count, part);
+      for (u64 c = 0; c < count; ++c) total[c] = Reducer::combine(total[c], part[c]);
     }
   }
 
-  // The update row at sorted position `p`, or null if there is none.
-  JK_INLINE const T* row_at(u64 p, u64& position) const {
-    position = order_ ? order_[p] : p;
-    if (position >= positions_) return nullptr;
-    if (!fused_) return updates_ + position * row_;
-    u64 source = sources_[position];
-    return sources_.valid(source) ? updates_ + source * row_ : nullptr;
-  }
-
-  // The same at a column, after asking for a later row.
+  // Leaves the totals of `count` columns in `total`, or if that is null joins them to row `out`.
   template <u64 kWidth>
-  JK_INLINE const T* fetch(u64 p, Column column, u64& position) const {
-    u64 ahead = p + tuning::cpu::kPrefetchRows;
-    if (const T* later = ahead < listed_ ? row_at(ahead, position) : nullptr) {
-      for (u64 c = 0; c < kWidth; c += 64 / sizeof(T)) __builtin_prefetch(later + column.index + c);
+  JK_INLINE void tiles(const Run& run, u64 column, u64 count, Acc* total, Cell* out) const {
+    for (; count >= kWidth; column += kWidth, count -= kWidth) {
+      tile<kWidth>(run, column, total, out);
+      if (total) total += kWidth;
     }
-    const T* row = row_at(p, position);
-    return row ? row + column.index : nullptr;
+    if constexpr (kWidth > 1) {
+      if (count != 0) tiles<kWidth / 2>(run, column, count, total, out);
+    }
+  }
+
+  template <u64 kWidth>
+  __attribute__((noinline)) void tile(const Run& run, u64 column, Acc* __restrict total,
+                                      Cell* __restrict out) const {
+    auto columns = [](auto visit) { for_each_column<T, kWidth>(visit); };
+    Acc acc[kWidth];
+    if constexpr (kIsLogSumExp<Reducer>) {
+      add_exponentials<kWidth>(run, column, acc);
+    } else if (std::is_floating_point_v<Acc> && weighted_) {
+      combine_rows<kWidth, Terms::kWeighted>(run, column, acc);
+    } else {
+      combine_rows<kWidth, Terms::kPlain>(run, column, acc);
+    }
+    if (!total) return write(acc, out + column, columns);
+    columns([&](u64 c) { total[c] = acc[c]; });
+  }
+
+  // An entry's row at a column, or null, after asking for a later one.
+  template <u64 kWidth>
+  JK_INLINE static const T* fetch(const Entry* entry, u64 column) {
+    if (auto* later = static_cast<const T*>(entry[tuning::cpu::kPrefetchRows].row)) {
+      prefetch(later + column, kWidth);
+      if (kWidth != kWidest && kWidth > 1) prefetch(later + column + kWidth - 1, 1);
+    }
+    return entry->row ? static_cast<const T*>(entry->row) + column : nullptr;
+  }
+
+  template <u64 kWidth, Terms kTerms>
+  JK_INLINE void combine_rows(Run run, u64 column, Acc* acc) const {
+    const Reducer reducer = reducer_;
+    for_each_column<T, kWidth>([=](u64 c) { acc[c] = Reducer::identity(); });
+    for (const Entry* entry = run.begin; entry != run.end; ++entry) {
+      const T* row = fetch<kWidth>(entry, column);
+      if (!row) continue;
+      Acc weight{};
+      if (kTerms == Terms::kWeighted) weight = static_cast<const Acc*>(entry->weights)[run.head];
+      for_each_column<T, kWidth>([=](u64 c) {
+        Acc value = reducer.load(row[c]);
+        if constexpr (kTerms == Terms::kWeighted) value *= weight;
+        acc[c] = Reducer::combine(acc[c], value);
+      });
+    }
   }
 
   // Finding the peak first makes the exponentials independent of each other.
   template <u64 kWidth>
-  JK_INLINE void run_of_exponentials(Column column, u64 first, u64 end,
-                                     Acc* __restrict total) const {
-    T values[kRun * kWidth], peak[kWidth], sum[kWidth] = {};
-    for (u64 c = 0; c < kWidth; ++c) peak[c] = Reducer::identity().peak;
+  JK_INLINE static void add_exponentials(Run run, u64 column, Acc* acc) {
+    auto columns = [](auto visit) { for_each_column<T, kWidth>(visit); };
+    T values[kRun * kWidth], peak[kWidth], sum[kWidth];
+    columns([&](u64 c) { peak[c] = Reducer::identity().peak, sum[c] = 0; });
     u64 count = 0;
-    for (u64 p = first, position; p < end; ++p) {
-      const T* row = fetch<kWidth>(p, column, position);
+    for (const Entry* entry = run.begin; entry != run.end; ++entry) {
+      const T* row = fetch<kWidth>(entry, column);
       if (!row) continue;
-#pragma GCC unroll 4
-      for (u64 c = 0; c < kWidth; ++c) peak[c] = greater(peak[c], values[count + c] = row[c]);
+      columns([&](u64 c) { peak[c] = greater(peak[c], values[count + c] = row[c]); });
       count += kWidth;
     }
     for (T* v = values; v != values + count; v += kWidth) {
-#pragma GCC unroll 4
-      for (u64 c = 0; c < kWidth; ++c) v[c] = below(v[c], peak[c]);
+      columns([&](u64 c) { v[c] = below(v[c], peak[c]); });
     }
     for (u64 i = 0; i < count; ++i) values[i] = exponential(values[i]);
-    for (T* v = values; v != values + count; v += kWidth) {
-#pragma GCC unroll 4
-      for (u64 c = 0; c < kWidth; ++c) sum[c] += v[c];
-    }
-    for (u64 c = 0; c < kWidth; ++c) total[c] = {peak[c], sum[c]};
-  }
-
-  template <u64 kWidth, Terms kTerms>
-  JK_INLINE void run(Column column, u64 first, u64 end, Acc* __restrict total) const {
-    Reducer reducer = reducer_;
-    Acc acc[kWidth];
-    for (u64 c = 0; c < kWidth; ++c) acc[c] = Reducer::identity();
-    for (u64 p = first, position; p < end; ++p) {
-      const T* row = fetch<kWidth>(p, column, position);
-      if (!row) continue;
-      Acc weight = kTerms == Terms::kWeighted ? weights_[position * heads_ + column.head] : Acc{};
-      // Left rolled, so that the compiler vectorises across columns.
-#pragma GCC unroll 4
-      for (u64 c = 0; c < kWidth; ++c) {
-        Acc value = reducer.load(row[c]);
-        if constexpr (kTerms == Terms::kWeighted) value *= weight;
-        acc[c] = Reducer::combine(acc[c], value);
-      }
-    }
-    for (u64 c = 0; c < kWidth; ++c) total[c] = acc[c];
+    for (T* v = values; v != values + count; v += kWidth) columns([&](u64 c) { sum[c] += v[c]; });
+    columns([&](u64 c) { acc[c] = {peak[c], sum[c]}; });
   }
 
   Reducer reducer_;
-  const u32* order_;
-  u64 listed_, positions_, row_, heads_;
-  bool fused_, fresh_;
+  const Segments segments_;
+  u64 row_, heads_, width_;
+  bool weighted_, fresh_;
   T init_;
-  const T* updates_;
-  Indices sources_;
-  const Acc* weights_;
   Cell* out_;
+  RowWindow window_;
 };
 
 void reduce(const ScatterCall& call, const Segments& segments, u64 plane, u64 begin, u64 end) {
   with_segment_reducer(call.element, call.op, [&](auto reducer) {
-    PlaneReducer<decltype(reducer)> rows(reducer, call, segments, plane);
-    for (u64 i = begin; i < end; ++i) {
-      rows.finish(segments.keys ? segments.keys[i] : i, segments.offsets[i],
-                  segments.offsets[i + 1]);
-    }
+    PlaneReducer<decltype(reducer)>(reducer, call, segments, plane).finish(begin, end);
   });
 }
 
