@@ -104,10 +104,25 @@ constexpr u64 kNonzeroPaddingPerBlock = 8192;
 namespace cpu {
 
 constexpr u64 kTaskBytes = 128 << 10;  // Less work than this is not worth another thread.
-constexpr u64 kTasksPerThread = 4;
+constexpr u64 kTasksPerThread = 16;
+
+// How far ahead loops ask for memory, and for how much of one row.
+constexpr u64 kCacheLine = 64;
 constexpr u64 kPrefetchRows = 16;
-constexpr u64 kStreamRow = 4;  // Rows of up to this many elements are reduced without a sort.
+constexpr u64 kPrefetchCopies = 8;
+constexpr u64 kPrefetchSegments = 8;
+constexpr u64 kReadAheadBytes = 512;
+constexpr u64 kWriteAheadBytes = 4096;
+constexpr u64 kStretchBytes = 512;  // What a dense loop writes between two requests.
+
+constexpr u64 kWindowRows = 512;  // Rows that are looked up at once.
+constexpr u64 kTileBytes = 256;   // Accumulators that stay in registers.
+constexpr u64 kSlabBytes = 2048;  // Accumulators of a long segment that advance together.
+constexpr u64 kStreamRow = 4;     // Rows of up to this many elements are reduced without a sort.
+constexpr u64 kPaddedReuse = 8;   // Updates per row that make a padded copy of the result pay.
+
 constexpr int kSortDigitBits = 11;
+constexpr u64 kSortBatch = 64;  // Places that a sort asks for before it writes to them.
 
 }  // namespace cpu
 

@@ -3,28 +3,34 @@
 
 #include "core/calls.h"
 #include "core/softmax.h"
+#include "cpu/loops/lanes.h"
+#include "cpu/prefetch.h"
 
 namespace jaxkern::cpu {
 namespace {
 
 template <class T>
-JK_INLINE void softmax_each(const Exponentials<T>* __restrict found, const T* __restrict x,
-                            T* __restrict out, u64 count) {
-  for (u64 i = 0; i < count; ++i) out[i] = found[i].softmax(x[i]);
+__attribute__((noinline)) void softmax_each(const Exponentials<T>* __restrict found,
+                                            const T* __restrict x, T* __restrict out, u64 count) {
+  for_each_interleaved<T>(count, [=](u64 i) { out[i] = found[i].softmax(x[i]); });
 }
 
 // What each element needs is first laid beside it, so that narrow rows fill whole vectors.
 template <class T>
 void normalize_rows(const SoftmaxCall& call, u64 plane, u64 begin, u64 end) {
-  constexpr u64 kBlock = 512, kChunk = 8;
+  constexpr u64 kBlock = tuning::cpu::kStretchBytes / sizeof(T), kAhead = 4 * kBlock, kChunk = 8;
   const Extents e = call.reduction.extents;
-  Indices ids = call.reduction.indices.from(plane / e.outer * e.count);
+  const Indices ids = call.reduction.indices.from(plane / e.outer * e.count);
   auto* all = static_cast<const Exponentials<T>*>(call.reduction.out) + plane * e.length * e.row;
   const T* x = static_cast<const T*>(call.reduction.updates) + (plane * e.count + begin) * e.row;
   T* out = static_cast<T*>(call.out) + (plane * e.count + begin) * e.row;
+  const T* const limit = out + (end - begin) * e.row;
   Exponentials<T> found[kBlock + kChunk];
-  for (u64 p = begin, column = 0, filled = 0; p < end && e.row != 0;) {
+  for (u64 p = begin, column = 0, filled = 0; out != limit;) {
     u64 id = ids[p], count = lesser(kChunk, e.row - column), at = id * e.row + column;
+    if (u64 later = p + tuning::cpu::kPrefetchRows; later < end && ids.valid(ids[later])) {
+      __builtin_prefetch(all + ids[later] * e.row + column);
+    }
     if (ids.valid(id) && at + kChunk <= e.length * e.row) {
       memcpy(found + filled, all + at, kChunk * sizeof(*all));
     } else {
@@ -33,6 +39,10 @@ void normalize_rows(const SoftmaxCall& call, u64 plane, u64 begin, u64 end) {
     }
     if ((column += count) == e.row) column = 0, ++p;
     if ((filled += count) < kBlock && p < end) continue;
+    if (kAhead + filled <= u64(limit - out)) {
+      prefetch_to_read(x + kAhead, filled * sizeof(T));
+      prefetch_to_write(out + kAhead, filled * sizeof(T));
+    }
     softmax_each(found, x, out, filled);
     x += filled;
     out += filled;

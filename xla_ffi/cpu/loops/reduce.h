@@ -3,32 +3,13 @@
 
 #include "core/dispatch.h"
 #include "core/runs.h"
+#include "cpu/loops/lanes.h"
 #include "cpu/loops/window.h"
+#include "cpu/prefetch.h"
 #include "cpu/row_loops.h"
-#include "cpu/tuning_new.h"
 
 namespace jaxkern::cpu {
 namespace {
-
-#if defined(__AVX512F__)
-constexpr u64 kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr u64 kVectorBytes = 32;
-#else
-constexpr u64 kVectorBytes = 16;
-#endif
-
-// Calls visit(c) for each column of a tile. The inner loop becomes one vector operation and the
-// outer one is unrolled, so an array indexed by `c` can live in registers.
-template <class T, u64 kWidth, class Visit>
-JK_INLINE void for_each_column(Visit&& visit) {
-  constexpr u64 kLanes = lesser(kWidth, kVectorBytes / sizeof(T));
-#pragma GCC unroll 16
-  for (u64 first = 0; first < kWidth; first += kLanes) {
-#pragma GCC unroll 1
-    for (u64 lane = 0; lane < kLanes; ++lane) visit(first + lane);
-  }
-}
 
 template <class Reducer>
 class PlaneReducer {
@@ -52,9 +33,10 @@ class PlaneReducer {
 
   void finish(u64 begin, u64 end) {
     for (u64 i = begin; i < end; ++i) {
-      if (u64 later = i + tuning::cpu::kPrefetchSegments; !fresh_ && later < end) {
-        bool empty = segments_.offsets[later] == segments_.offsets[later + 1];
-        prefetch(destination(empty ? i : later), lesser(row_, kWidest));
+      if (u64 later = i + tuning::cpu::kPrefetchSegments; later < end) {
+        bool written = fresh_ || segments_.offsets[later] != segments_.offsets[later + 1];
+        prefetch_to_write(destination(written ? later : i),
+                          lesser(row_ * sizeof(Cell), tuning::cpu::kStretchBytes));
       }
       u64 last = lesser<u64>(segments_.offsets[i + 1], segments_.positions);
       finish_segment(segments_.offsets[i], last, destination(i));
@@ -73,12 +55,6 @@ class PlaneReducer {
 
   JK_INLINE Cell* destination(u64 i) const {
     return out_ + (segments_.keys ? segments_.keys[i] : i) * row_;
-  }
-
-  JK_INLINE static void prefetch(const void* data, u64 elements) {
-    for (u64 i = 0; i < elements * sizeof(T); i += tuning::cpu::kCacheLine) {
-      __builtin_prefetch(advance(data, i));
-    }
   }
 
   JK_INLINE void finish_segment(u64 first, u64 end, Cell* out) {
@@ -183,8 +159,9 @@ class PlaneReducer {
   template <u64 kWidth>
   JK_INLINE static const T* fetch(const Entry* entry, u64 column) {
     if (auto* later = static_cast<const T*>(entry[tuning::cpu::kPrefetchRows].row)) {
-      prefetch(later + column, kWidth);
-      if (kWidth != kWidest && kWidth > 1) prefetch(later + column + kWidth - 1, 1);
+      prefetch_to_read(later + column, kWidth * sizeof(T));
+      // A narrow tile may lie across two cache lines.
+      if (kWidth != kWidest && kWidth > 1) prefetch_to_read(later + column + kWidth - 1, sizeof(T));
     }
     return entry->row ? static_cast<const T*>(entry->row) + column : nullptr;
   }
@@ -212,17 +189,18 @@ class PlaneReducer {
     auto columns = [](auto visit) { for_each_column<T, kWidth>(visit); };
     T values[kRun * kWidth], peak[kWidth], sum[kWidth];
     columns([&](u64 c) { peak[c] = Reducer::identity().peak, sum[c] = 0; });
-    u64 count = 0;
     for (const Entry* entry = run.begin; entry != run.end; ++entry) {
       const T* row = fetch<kWidth>(entry, column);
-      if (!row) continue;
-      columns([&](u64 c) { peak[c] = greater(peak[c], values[count + c] = row[c]); });
+      if (row) columns([&](u64 c) { peak[c] = greater(peak[c], row[c]); });
+    }
+    u64 count = 0;
+    for (const Entry* entry = run.begin; entry != run.end; ++entry) {
+      if (!entry->row) continue;
+      const T* row = static_cast<const T*>(entry->row) + column;
+      columns([&](u64 c) { values[count + c] = below(row[c], peak[c]); });
       count += kWidth;
     }
-    for (T* v = values; v != values + count; v += kWidth) {
-      columns([&](u64 c) { v[c] = below(v[c], peak[c]); });
-    }
-    for (u64 i = 0; i < count; ++i) values[i] = exponential(values[i]);
+    exponentiate(values, count);
     for (T* v = values; v != values + count; v += kWidth) columns([&](u64 c) { sum[c] += v[c]; });
     columns([&](u64 c) { acc[c] = {peak[c], sum[c]}; });
   }

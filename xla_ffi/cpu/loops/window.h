@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/runs.h"
+#include "core/tuning.h"
 #include "cpu/row_loops.h"
-#include "cpu/tuning_new.h"
 
 namespace jaxkern::cpu {
 namespace {
