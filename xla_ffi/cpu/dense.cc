@@ -1,4 +1,5 @@
 #include "cpu/kernels.h"
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 
 namespace jaxkern::cpu {
@@ -11,11 +12,16 @@ void copy(const Pool& pool, void* to, const void* from, u64 bytes) {
 }
 
 void run(const Pool& pool, const FillCall& call) {
-  u32 size = call.element_size;
-  pool.for_ranges(call.batch * call.elements, size, [&](u64 begin, u64 end) {
-    for_each_row(begin, end, call.elements, [&](u64 b, u64 first, u64 last) {
-      fill_elements(advance(call.out, (b * call.elements + first) * size), last - first, size,
-                    call.values ? advance(call.values, b * size) : nullptr);
+  with_word(call.element_size, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    T* cells = static_cast<T*>(call.out);
+    pool.for_ranges(call.batch * call.elements, sizeof(T), [&](u64 begin, u64 end) {
+      for_each_row(begin, end, call.elements, [&](u64 b, u64 first, u64 last) {
+        T value{}, *out = cells + b * call.elements + first;
+        if (call.values) memcpy(&value, advance(call.values, b * sizeof(T)), sizeof(T));
+        write_ahead(out, last - first, cells + end,
+                    [=](u64 from, u64 to) { std::fill(out + from, out + to, value); });
+      });
     });
   });
 }
@@ -42,15 +48,19 @@ void run(const Pool& pool, const TriCall& call) {
     using T = typename decltype(tag)::type;
     u64 lines = call.outer * call.rows;
     pool.for_ranges(call.batch * lines, 2 * call.cols * sizeof(T), [&](u64 begin, u64 end) {
+      const T* limit = static_cast<T*>(call.out) + end * call.cols;
       for_each_row(begin, end, lines, [&](u64 b, u64 first, u64 last) {
         T fill = static_cast<const T*>(call.fill)[b];
         for (u64 line = first, i = first % call.rows; line < last; ++line) {
           const T* x = static_cast<const T*>(call.x) + (b * lines + line) * call.cols;
           T* out = static_cast<T*>(call.out) + (b * lines + line) * call.cols;
           Interval kept = call.kept(b, i);
-          std::fill(out, out + kept.begin, fill);
-          std::copy(x + kept.begin, x + kept.end, out + kept.begin);
-          std::fill(out + kept.end, out + call.cols, fill);
+          write_ahead(out, call.cols, limit, [=](u64 from, u64 to) {
+            u64 low = clamp<u64>(kept.begin, from, to), high = clamp<u64>(kept.end, from, to);
+            std::fill(out + from, out + low, fill);
+            std::copy(x + low, x + high, out + low);
+            std::fill(out + high, out + to, fill);
+          });
           if (++i == call.rows) i = 0;
         }
       });

@@ -1,17 +1,14 @@
-#include "core/tuning.h"
 #include "cpu/instruction_set.h"
 #include "cpu/kernels.h"
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 
 namespace jaxkern::cpu {
 namespace {
 
-constexpr u64 kCacheLine = 64;
-
 template <class Bytes>
 void gather_rows(const GatherCall& call, Bytes bytes, u64 plane, u64 begin, u64 end) {
   const Extents e = call.extents;
-  const u64 padding = e.segments();
   Indices indices = call.indices.from(plane / e.outer * e.positions());
   const void* x = advance(call.x, plane * e.segments() * bytes);
   void* out = advance(call.out, plane * e.positions() * bytes);
@@ -24,21 +21,21 @@ void gather_rows(const GatherCall& call, Bytes bytes, u64 plane, u64 begin, u64 
                                     static_cast<const u32*>(indices.data) + begin, fill,
                                     static_cast<u32*>(out) + begin, end - begin);
   }
-  // The processor overlaps the loads of narrow rows by itself, and finds the rest of a long one.
-  u64 span = bytes < kCacheLine || e.shared != 1 ? 0 : lesser<u64>(bytes, 8 * kCacheLine);
-  for_each_key(indices, e.shared, padding, begin, end, [=, &call](u64 p, u64 key) {
-    if (u64 ahead = p + tuning::cpu::kPrefetchRows / 2; bytes >= kCacheLine && ahead < end) {
-      u64 later = indices[ahead];
-      for (u64 i = 0; i < span && indices.valid(later); i += kCacheLine) {
-        __builtin_prefetch(advance(x, later * bytes + i));
-      }
-    }
-    if (__builtin_expect(key != padding, 1)) {
-      memcpy(advance(out, p * bytes), advance(x, key * bytes), bytes);
-    } else {
-      fill_elements(advance(out, p * bytes), e.row, call.element_size, call.fill);
-    }
-  });
+  // The processor overlaps the loads of narrow rows by itself.
+  const bool prefetches = bytes >= tuning::cpu::kCacheLine && e.shared == 1;
+  for_each_index(
+      indices, e.shared, begin, end,
+      [=](u64 p, u64 key) {
+        if (u64 ahead = p + tuning::cpu::kPrefetchCopies; prefetches && ahead < end) {
+          if (u64 later = indices[ahead]; indices.valid(later))
+            prefetch_to_read(advance(x, later * bytes), bytes);
+          prefetch_to_write(advance(out, ahead * bytes), bytes);
+        }
+        memcpy(advance(out, p * bytes), advance(x, key * bytes), bytes);
+      },
+      [=, &call](u64 p) {
+        fill_elements(advance(out, p * bytes), e.row, call.element_size, call.fill);
+      });
 }
 
 }  // namespace

@@ -23,35 +23,42 @@ void with_row_bytes(u64 bytes, Visit&& visit) {
   visit(bytes);
 }
 
-// Writes `count` copies of the element at `value`, or zeros if that is null.
+// Writes `count` copies of the element at `value`.
 __attribute__((noinline)) inline void fill_elements(void* out, u64 count, u32 size,
                                                     const void* value) {
   with_word(size, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    T element{};
-    if (value) memcpy(&element, value, sizeof(T));
+    T element;
+    memcpy(&element, value, sizeof(T));
     std::fill_n(static_cast<T*>(out), count, element);
   });
 }
 
-// Visits positions [begin, end) of one batch entry as visit(position, segment), with `padding` as
-// the segment of those whose index is out of range.
-template <class Visit>
-JK_INLINE void for_each_key(Indices indices, u64 shared, u64 padding, u64 begin, u64 end,
-                            Visit&& visit) {
+// Visits positions [begin, end) of one batch entry as visit(position, segment), or as
+// skip(position) if the index is out of range.
+template <class Visit, class Skip>
+JK_INLINE void for_each_index(Indices indices, u64 shared, u64 begin, u64 end, Visit&& visit,
+                              Skip&& skip) {
   if (shared == 1 && !indices.wide && indices.origin == 0) {
     auto* ids = static_cast<const u32*>(indices.data);
-    // A branch rather than a select, so that the compiler can drop the visitor's own test.
-    for (u64 p = begin, bound = lesser(indices.bound, padding); p < end; ++p) {
+#pragma GCC unroll 4
+    for (u64 p = begin; p < end; ++p) {
       u64 id = ids[p];
-      __builtin_expect(id < bound, 1) ? visit(p, id) : visit(p, padding);
+      __builtin_expect(indices.valid(id), 1) ? visit(p, id) : skip(p);
     }
     return;
   }
   for (u64 p = begin, s = begin % shared; p < end; ++p, s = s + 1 == shared ? 0 : s + 1) {
     u64 index = indices[p];
-    visit(p, indices.valid(index) ? index * shared + s : padding);
+    indices.valid(index) ? visit(p, index * shared + s) : skip(p);
   }
+}
+
+// The same, with `padding` as the segment of an index that is out of range.
+template <class Visit>
+JK_INLINE void for_each_key(Indices indices, u64 shared, u64 padding, u64 begin, u64 end,
+                            Visit&& visit) {
+  for_each_index(indices, shared, begin, end, visit, [&](u64 p) { visit(p, padding); });
 }
 
 }  // namespace jaxkern::cpu
