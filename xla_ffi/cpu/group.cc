@@ -4,10 +4,26 @@
 
 #include "core/pieces.h"
 #include "cpu/kernels.h"
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 
 namespace jaxkern::cpu {
 namespace {
+
+// Lists positions [begin, end) at the cursors of their segments. Threads write to the same cache
+// lines of `order`, so each asks for a batch of them before it stores.
+void place(Indices ids, u64 shared, u64 segments, u64 begin, u64 end, u32* cursors, u32* order) {
+  u32 slots[tuning::cpu::kSortBatch];
+  for (u64 first = begin; first < end; first += tuning::cpu::kSortBatch) {
+    u64 last = lesser(first + tuning::cpu::kSortBatch, end);
+    for_each_key(ids, shared, segments, first, last, [&](u64 p, u64 key) {
+      u32 slot = cursors[key]++;
+      prefetch_to_write(order + slot, sizeof(u32));
+      slots[p - first] = slot;
+    });
+    for (u64 p = first; p < last; ++p) order[slots[p - first]] = u32(p);
+  }
+}
 
 // Each chunk of positions has its own counters, so the chunks run in parallel and stay stable.
 void counting_sort(const Pool& pool, Indices ids, u64 shared, u64 positions, u64 segments,
@@ -17,21 +33,21 @@ void counting_sort(const Pool& pool, Indices ids, u64 shared, u64 positions, u64
                       lesser(scratch.room<u32>(), 2 * positions) / bins);
   chunks = greater(chunks, u64{1});
   u32* counters = scratch.take<u32>(chunks * bins);
-  auto for_each_chunk = [&](auto visit) {
-    pool.for_each(chunks, [&](u64 c) {
-      u32* mine = counters + c * bins;
-      for_each_key(ids, shared, segments, cut(positions, chunks, c), cut(positions, chunks, c + 1),
-                   [=](u64 p, u64 key) { visit(mine[key], p); });
-    });
-  };
-  std::fill_n(counters, chunks * bins, 0);
-  for_each_chunk([](u32& counter, u64) { ++counter; });
+  pool.for_each(chunks, [&](u64 c) {
+    u32* mine = counters + c * bins;
+    std::fill_n(mine, bins, 0);
+    for_each_key(ids, shared, segments, cut(positions, chunks, c), cut(positions, chunks, c + 1),
+                 [mine](u64, u64 key) { ++mine[key]; });
+  });
   u32 start = 0;
   for (u64 key = 0; key < bins; ++key) {
     offsets[key] = start;
     for (u64 c = 0; c < chunks; ++c) start += std::exchange(counters[c * bins + key], start);
   }
-  for_each_chunk([order](u32& counter, u64 p) { order[counter++] = u32(p); });
+  pool.for_each(chunks, [&](u64 c) {
+    place(ids, shared, segments, cut(positions, chunks, c), cut(positions, chunks, c + 1),
+          counters + c * bins, order);
+  });
 }
 
 // Takes time in proportion to the positions, however many segments there are.
