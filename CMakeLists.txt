@@ -66,6 +66,7 @@ add_extension(_cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
   xla_ffi/cpu/group.cc
   xla_ffi/cpu/instruction_set.cc
   xla_ffi/cpu/nonzero.cc
+  xla_ffi/cpu/overwrite.cc
   xla_ffi/cpu/pool.cc
   xla_ffi/cpu/scatter.cc
   xla_ffi/cpu/stream.cc)

@@ -6,6 +6,7 @@
 #include "cpu/group.h"
 #include "cpu/instruction_set.h"
 #include "cpu/kernels.h"
+#include "cpu/overwrite.h"
 #include "cpu/stream.h"
 
 namespace jaxkern::cpu {
@@ -36,9 +37,16 @@ void reduce_segments(const Pool& pool, const ScatterCall& call, const Segments& 
   u64 outer = call.extents.outer, bytes = (segments.positions + segments.count) * call.row_bytes();
   u64 parts = ceil_div(pool.tasks_for(outer * bytes), outer);
   std::vector<u64> cuts = balance(segments, parts);
+  // A long segment can make one part far larger than the rest, so the largest starts first.
+  auto rows = [&](u64 part) {
+    return segments.offsets[cuts[part + 1]] - segments.offsets[cuts[part]];
+  };
+  u64 largest = 0;
+  for (u64 part = 1; part < parts; ++part) largest = rows(part) > rows(largest) ? part : largest;
   pool.for_ranges(outer * parts, bytes, [&](u64 begin, u64 end) {
     for (u64 task = begin; task < end; ++task) {
-      row_loops().reduce(call, segments, task / parts, cuts[task % parts], cuts[task % parts + 1]);
+      u64 part = (task / outer + largest) % parts;
+      row_loops().reduce(call, segments, task % outer, cuts[part], cuts[part + 1]);
     }
   });
 }

@@ -1,6 +1,6 @@
 #include "cpu/stream.h"
 
-#include <new>
+#include <utility>
 
 #include "core/pieces.h"
 #include "core/runs.h"
@@ -18,140 +18,197 @@ void with_width(u64 row, Visit&& visit) {
   visit(std::integral_constant<u64, 4>{});
 }
 
+// Without a branch, for conditions that follow the data.
+template <class T>
+JK_INLINE T choose(bool condition, T yes, T no) {
+  using Bits = std::conditional_t<sizeof(T) <= 2, std::conditional_t<sizeof(T) == 1, u8, u16>,
+                                  std::conditional_t<sizeof(T) == 4, u32, u64>>;
+  Bits a = bit_cast<Bits>(yes), b = bit_cast<Bits>(no);
+  return bit_cast<T>(Bits(b ^ ((a ^ b) & -Bits(condition))));
+}
+
 template <class Reducer, u64 kWidth>
 class NarrowRows {
   using T = typename Reducer::T;
   using Acc = typename Reducer::Acc;
 
  public:
-  NarrowRows(Reducer reducer, const ScatterCall& call) : reducer_(reducer), call_(call) {}
+  NarrowRows(Reducer reducer, const ScatterCall& call)
+      : reducer_(reducer),
+        call_(call),
+        positions_(call.extents.positions()),
+        segments_(call.extents.segments()) {}
 
   bool reduce(const Pool& pool) const {
-    const Extents& e = call_.extents;
-    u64 bytes = e.positions() * (kWidth * sizeof(T) + 4);
     if constexpr (Reducer::kOrdered) {
-      if (call_.deterministic || sizeof(T) != sizeof(Acc)) return sum_in_order(pool, bytes);
+      if (call_.deterministic || sizeof(T) != sizeof(Acc)) {
+        return !is_sparse(call_) && with_tables(pool, &NarrowRows::sum_in_order);
+      }
     }
-    pool.for_ranges(e.outer, bytes, [&](u64 begin, u64 end) {
+    if constexpr (kOneVector) {
+      bool reused = positions_ >= tuning::cpu::kPaddedReuse * segments_;
+      if (reused && with_tables(pool, &NarrowRows::sum_padded)) return true;
+    }
+    pool.for_ranges(call_.extents.outer, plane_bytes(), [&](u64 begin, u64 end) {
       for (u64 plane = begin; plane < end; ++plane) combine_in_place(plane);
     });
     return true;
   }
 
  private:
-  // A destination's unfinished run. The low bits of `state` count its entries; the others are the
-  // number, from 1, of the Finished that holds its earlier runs.
+  // Three floats and their count fill a vector, which one addition and one store can update.
+  static constexpr bool kOneVector = kWidth == 3 && std::is_same_v<T, float>;
+  using Vector = float __attribute__((vector_size(16)));
+
+  // A destination's unfinished run.
   struct Open {
+    std::conditional_t<kOneVector, float, u32> count;
     Acc sum[kWidth];
-    u32 state;
   };
 
-  struct Finished {
-    RunTotals<Acc> totals[kWidth];
+  // The total of a run: one term of its destination's sum at the next level.
+  struct Total {
+    u32 key;
+    Acc sum[kWidth];
   };
 
-  template <class Visit>
-  JK_INLINE void for_each_update(u64 plane, Visit&& visit) const {
-    const Extents& e = call_.extents;
-    const T* updates = static_cast<const T*>(call_.updates) + plane * e.positions() * kWidth;
-    u64 padding = e.segments();
-    for_each_key(call_.indices, e.shared, padding, 0, e.positions(), [=](u64 p, u64 key) {
-      if (key != padding) visit(key, updates + p * kWidth);
-    });
-  }
+  u64 plane_bytes() const { return positions_ * (kWidth * sizeof(T) + 4); }
 
   T* out(u64 plane) const { return static_cast<T*>(call_.out) + plane * call_.plane_rows * kWidth; }
 
-  void combine_in_place(u64 plane) const {
-    for_each_update(plane, [reducer = reducer_, cells = out(plane)](u64 key, const T* update) {
-      for (u64 c = 0; c < kWidth; ++c) {
-        T& cell = cells[key * kWidth + c];
-        if constexpr (std::is_same_v<Reducer, Sum<T>>) {
-          cell = reducer.store(Reducer::combine(reducer.load(cell), reducer.load(update[c])));
-        } else {
-          T old = cell, wins = -T(reducer.load(old) < reducer.load(update[c]));
-          cell = old ^ ((old ^ update[c]) & wins);
-        }
-      }
+  template <class Visit>
+  JK_INLINE void for_each_update(u64 plane, u64 begin, u64 end, Visit&& visit) const {
+    const T* updates = static_cast<const T*>(call_.updates) + plane * positions_ * kWidth;
+    auto update = [=](u64 p, u64 key) { visit(key, updates + p * kWidth); };
+    for_each_index(call_.indices, call_.extents.shared, begin, end, update, [](u64) {});
+  }
+
+  // Visits each update as a vector whose first lane means nothing.
+  template <class Visit>
+  JK_INLINE void for_each_vector(u64 plane, Visit&& visit) const {
+    for_each_update(plane, 0, 1,
+                    [=](u64 key, const T* row) { visit(key, Vector{0, row[0], row[1], row[2]}); });
+    for_each_update(plane, 1, positions_, [=](u64 key, const T* row) {
+      Vector term;
+      memcpy(&term, row - 1, sizeof(term));
+      visit(key, term);
     });
   }
 
-  bool sum_in_order(const Pool& pool, u64 bytes) const {
-    const Extents& e = call_.extents;
-    u64 long_segments = lesser(e.segments(), e.positions() / kRun);
-    u64 need = e.segments() * sizeof(Open) + long_segments * sizeof(Finished) + 512;
-    u64 workers =
-        lesser(lesser(e.outer, pool.tasks_for(e.outer * bytes)), call_.scratch.room<u8>() / need);
-    if (workers == 0 || is_sparse(call_)) return false;
+  JK_INLINE static Vector add_vector(Open* run, Vector term) {
+    Vector sum;
+    memcpy(&sum, __builtin_assume_aligned(run, sizeof(sum)), sizeof(sum));
+    sum += term;
+    memcpy(run, &sum, sizeof(sum));
+    return sum;
+  }
+
+  void combine_in_place(u64 plane) const {
+    const Reducer reducer = reducer_;
+    T* cells = out(plane);
+    for_each_update(plane, 0, positions_, [=](u64 key, const T* update) {
+      // The row is read whole before it is written, so that the compiler may use vectors.
+      T row[kWidth], *cell = cells + key * kWidth;
+      for (u64 c = 0; c < kWidth; ++c) {
+        if constexpr (std::is_same_v<Reducer, Sum<T>>) {
+          row[c] = reducer.store(Reducer::combine(reducer.load(cell[c]), reducer.load(update[c])));
+        } else {
+          row[c] = choose(reducer.load(cell[c]) < reducer.load(update[c]), update[c], cell[c]);
+        }
+      }
+      for (u64 c = 0; c < kWidth; ++c) cell[c] = row[c];
+    });
+  }
+
+  // Runs `sum` on each plane with its thread's tables, or returns false if they do not fit.
+  bool with_tables(const Pool& pool, void (NarrowRows::*sum)(u64, Open*, Total*) const) const {
+    const u64 planes = call_.extents.outer, runs = positions_ / kRun;
+    const u64 most_totals = runs + lesser(runs, segments_);
+    u64 need = segments_ * sizeof(Open) + most_totals * sizeof(Total) + 512;
+    u64 workers = lesser(lesser(planes, pool.tasks_for(planes * plane_bytes())),
+                         call_.scratch.room<u8>() / need);
+    if (workers == 0) return false;
     pool.for_each(workers, [&](u64 w) {
       Scratch scratch = call_.scratch.share(w, workers);
-      Open* open = scratch.take<Open>(e.segments());
-      Finished* finished = scratch.take<Finished>(long_segments);
-      for (u64 plane = cut(e.outer, workers, w); plane < cut(e.outer, workers, w + 1); ++plane) {
-        sum_plane(plane, open, finished);
+      Open* open = scratch.take<Open>(segments_);
+      Total* totals = scratch.take<Total>(most_totals);
+      for (u64 plane = cut(planes, workers, w); plane < cut(planes, workers, w + 1); ++plane) {
+        (this->*sum)(plane, open, totals);
       }
     });
     return true;
   }
 
-  void sum_plane(u64 plane, Open* open, Finished* finished) const {
-    Open empty{};
-    std::fill_n(empty.sum, kWidth, Reducer::identity());
-    std::fill_n(open, call_.extents.segments(), empty);
-    u32 used = 0;
-    for_each_update(plane, [&used, open, finished](u64 key, const T* update) {
-      Open& run = open[key];
-      for (u64 c = 0; c < kWidth; ++c) run.sum[c] += widen(update[c]);
-      if (__builtin_expect(++run.state % kRun == 0, 0)) close_run(run, finished, used);
-    });
-    T* cell = out(plane);
-    for (const Open *run = open, *end = open + call_.extents.segments(); run != end; ++run) {
-      for (u64 c = 0; c < kWidth; ++c, ++cell) {
-        Acc total = run->sum[c];
-        if (run->state >= kRun) total = finished[run->state / kRun - 1].totals[c].finish(total);
-        if (run->state != 0) *cell = reducer_.store(widen(*cell) + total);
+  // What combine_in_place computes, on a copy of the plane whose rows are whole vectors.
+  void sum_padded(u64 plane, Open* open, Total*) const {
+    T* cells = out(plane);
+    for (u64 key = 0; key < segments_; ++key) {
+      open[key] = {0, {cells[key * 3], cells[key * 3 + 1], cells[key * 3 + 2]}};
+    }
+    for_each_vector(plane, [open](u64 key, Vector term) { add_vector(open + key, term); });
+    for (u64 key = 0; key < segments_; ++key) memcpy(cells + key * 3, open[key].sum, 3 * sizeof(T));
+  }
+
+  void sum_in_order(u64 plane, Open* open, Total* totals) const {
+    const u64 segments = segments_;
+    std::fill_n(open, segments, empty());
+    Total* end = totals;
+    if constexpr (kOneVector) {
+      for_each_vector(plane, [&end, open](u64 key, Vector term) {
+        term[0] = 1;
+        if (__builtin_expect(add_vector(open + key, term)[0] >= kRun, 0)) close(open, key, end);
+      });
+    } else {
+      for_each_update(plane, 0, positions_,
+                      [&end, open](u64 key, const T* row) { add(open, key, row, end); });
+    }
+    // Each level closes the last run of the destinations that have full ones, and then sums the
+    // totals by the same rule, listing the runs that they fill over those already read.
+    while (end != totals) {
+      for (const Total *total = totals, *full = end; total != full; ++total) {
+        if (open[total->key].count != 0) close(open, total->key, end);
       }
+      const Total* last = std::exchange(end, totals);
+      for (const Total* total = totals; total != last; ++total)
+        add(open, total->key, total->sum, end);
+    }
+    T* cells = out(plane);
+    for (u64 key = 0; key < segments; ++key) {
+      const Open run = open[key];
+      T row[kWidth], *cell = cells + key * kWidth;
+      for (u64 c = 0; c < kWidth; ++c) {
+        row[c] = choose(run.count > 0, Reducer().store(widen(cell[c]) + run.sum[c]), cell[c]);
+      }
+      for (u64 c = 0; c < kWidth; ++c) cell[c] = row[c];
     }
   }
 
-  __attribute__((noinline)) static void close_run(Open& run, Finished* finished, u32& used) {
-    u32 number = run.state / kRun - 1;
-    if (number == 0) {
-      new (finished + used) Finished;
-      number = ++used;
-    }
-    run.state = number * kRun;
-    for (u64 c = 0; c < kWidth; ++c) {
-      finished[number - 1].totals[c].push(run.sum[c]);
-      run.sum[c] = Reducer::identity();
-    }
+  JK_INLINE static Open empty() {
+    Open run{};
+    std::fill_n(run.sum, kWidth, Reducer::identity());
+    return run;
+  }
+
+  template <class Term>
+  JK_INLINE static void add(Open* open, u64 key, const Term* row, Total*& end) {
+    Acc sum[kWidth];
+    for (u64 c = 0; c < kWidth; ++c) sum[c] = open[key].sum[c] + widen(row[c]);
+    for (u64 c = 0; c < kWidth; ++c) open[key].sum[c] = sum[c];
+    if (__builtin_expect(++open[key].count >= kRun, 0)) close(open, key, end);
+  }
+
+  JK_INLINE static void close(Open* open, u64 key, Total*& end) {
+    memcpy(end->sum, open[key].sum, sizeof(end->sum));
+    end++->key = u32(key);
+    open[key] = empty();
   }
 
   Reducer reducer_;
   const ScatterCall& call_;
+  u64 positions_, segments_;
 };
 
 }  // namespace
-
-// Threads own ranges of destinations and each reads every index, which pays only for wide rows.
-void overwrite_rows(const Pool& pool, const ScatterCall& call) {
-  const Extents& e = call.extents;
-  u64 bytes = call.row_bytes(), tasks = pool.tasks_for(e.outer * e.positions() * (2 * bytes + 4));
-  u64 parts = bytes < 64 ? 1 : ceil_div(lesser(tasks, pool.threads()), e.outer);
-  with_row_bytes(bytes, [&](auto row) {
-    pool.for_ranges(e.outer * parts, e.positions() * (2 * bytes + 4), [&](u64 begin, u64 end) {
-      for (u64 task = begin; task < end; ++task) {
-        u64 plane = task / parts, low = cut(e.segments(), parts, task % parts);
-        u64 owned = cut(e.segments(), parts, task % parts + 1) - low;
-        const void* updates = advance(call.updates, plane * e.positions() * row);
-        void* out = advance(call.out, plane * call.plane_rows * row);
-        for_each_key(call.indices, e.shared, e.segments(), 0, e.positions(), [=](u64 p, u64 key) {
-          if (key - low < owned) memcpy(advance(out, key * row), advance(updates, p * row), row);
-        });
-      }
-    });
-  });
-}
 
 bool reduce_narrow_rows(const Pool& pool, const ScatterCall& call) {
   bool done = false;
