@@ -83,6 +83,116 @@ def test_nonzero_against_the_oracle(dtype, x64):
         assert_always((indices, np.int64(count)), lambda x, n=size: tuple(jk.nonzero(x, size=n)), x)
 
 
+def ids_of_lengths(rng, lengths):
+    """Shuffled, with some padding."""
+    ids = np.repeat(np.arange(-1, len(lengths)), [17, *lengths])
+    return rng.permutation(ids).astype(np.int32)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32, np.float64], ids=np.dtype)
+@pytest.mark.parametrize("row", [1, 2, 3, 4])
+def test_narrow_sums_around_every_level_of_runs(row, dtype, x64):
+    rng = np.random.default_rng(0)
+    lengths = [0, 1, 63, 64, 65, 128, 4032, 4033, 4095, 4096, 4097, 4160, 0, 262_144, 262_145]
+    ids = ids_of_lengths(rng, lengths)
+    x, updates = (random_values(rng, (2, n, row), dtype) for n in (len(lengths), len(ids)))
+    expected = oracles.index_update("add", x, ids, updates, axis=1)
+    assert_always(expected, partial(jk.index_add, axis=1), x, ids, updates)
+
+
+@pytest.mark.parametrize("row", [1, 3])
+def test_narrow_sums_where_every_segment_has_a_full_run_and_a_rest(row):
+    rng = np.random.default_rng(0)
+    ids = ids_of_lengths(rng, [65] * 500)
+    data = random_values(rng, (len(ids), row), np.float32)
+    assert_always(oracles.segment_reduce("add", data, ids, 500), jk.segment_sum, data, ids, 500)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("row", [1, 3, 40])
+def test_sums_keep_the_bits_of_rows_without_updates(row, deterministic):
+    signalling_nans = np.full((50, row), 0x7F800001, np.uint32)
+    ids, updates = np.zeros(1000, np.int32), np.ones((1000, row), np.float32)
+    result = jk.index_add(
+        signalling_nans.view(np.float32), ids, updates, deterministic=deterministic
+    )
+    np.testing.assert_array_equal(np.asarray(result).view(np.uint32)[1:], signalling_nans[1:])
+
+
+@pytest.mark.parametrize("first", [-1, 0])
+@pytest.mark.parametrize("length", [100, 20_000])
+@pytest.mark.parametrize("row", [1, 2, 3, 4])
+def test_narrow_sums_in_any_order_add_one_update_at_a_time(row, length, first):
+    rng = np.random.default_rng(0)
+    ids = random_ids(rng, 30_001, length)
+    ids[0] = first
+    x, updates = (random_values(rng, (3, n, row), np.float32) for n in (length, len(ids)))
+    expected, valid = x.copy(), (ids >= 0) & (ids < length)
+    np.add.at(expected, (slice(None), ids[valid]), updates[:, valid])
+    assert_always(expected, partial(jk.index_add, axis=1, deterministic=False), x, ids, updates)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, BF16, np.float32], ids=np.dtype)
+@pytest.mark.parametrize("op", ["add", "min", "set"])
+@pytest.mark.parametrize("row", [3, 16, 127, 2 * 2048 + 1])
+def test_updates_of_rows_across_tiles_slabs_and_windows(row, op, dtype):
+    rng = np.random.default_rng(0)
+    ids = random_ids(rng, 1301, 90, "half")
+    x, updates = (random_values(rng, (2, n, row), dtype) for n in (90, len(ids)))
+    expected = oracles.index_update(op, x, ids, updates, axis=1)
+    assert_always(expected, partial(getattr(jk, f"index_{op}"), axis=1), x, ids, updates)
+
+
+def test_weighted_heads_across_windows():
+    rng = np.random.default_rng(0)
+    x, weights = (random_values(rng, shape, np.float32) for shape in ((300, 3, 21), (9001, 3)))
+    sources, targets = random_ids(rng, 9001, 300), random_ids(rng, 9001, 200, "zipf")
+    expected = oracles.gather_sum(x, sources, targets, 200, weights)
+    assert_always(expected, partial(jk.gather_sum, weights=weights), x, sources, targets, 200)
+
+
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+@pytest.mark.parametrize("skew", ["uniform", "half", "padding"])
+def test_groups_are_a_stable_sort(skew, index, x64):
+    ids = random_ids(np.random.default_rng(0), 150_001, 3001, skew).astype(index)
+    order = np.argsort(np.where((ids >= 0) & (ids < 3001), ids, 3001), kind="stable")
+    assert_always(order.astype(np.int32), lambda ids: jk.group_by(ids, 3001).order, ids)
+
+
+@pytest.mark.parametrize("row", [3, 16, 1025])
+def test_index_select_against_the_oracle(row):
+    rng = np.random.default_rng(0)
+    x, ids = random_values(rng, (100, row), np.float32), random_ids(rng, 3001, 100)
+    assert_always(
+        oracles.index_select(x, ids, 0, 7), partial(jk.index_select, fill_value=7), x, ids
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.complex128], ids=np.dtype)
+@pytest.mark.parametrize("cols", [4, 128, 1027])
+def test_dense_writes_across_stretches(cols, dtype, x64):
+    x = random_values(np.random.default_rng(0), (2, 301, cols), dtype)
+    for k in -150, 0, 700:
+        for function, upper in (jk.tril, False), (jk.triu, True):
+            expected = oracles.triangle(x, k, upper, 7)
+            assert_always(expected, partial(function, fill_value=7), x, k)
+    values = x[0, :3, 0]
+    expected = np.repeat(values[:, None], 301 * cols, axis=1)
+    assert_always(expected, jax.vmap(partial(jk.fill, 301 * cols)), values)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=np.dtype)
+@pytest.mark.parametrize("row", [3, 8, 131])
+def test_a_softmax_column_has_the_same_bits_in_rows_of_any_width(row, dtype, x64):
+    rng = np.random.default_rng(0)
+    data, ids = random_values(rng, (5001, row), dtype), random_ids(rng, 5001, 300, "half")
+    columns = [on_host(jk.segment_softmax, column, ids, 300) for column in data.T]
+    terms = np.exp(data.astype(float))
+    totals = oracles.index_select(oracles.segment_reduce("add", terms, ids, 300), ids, 0, np.inf)
+    np.testing.assert_allclose(np.stack(columns, 1), terms / totals, rtol=1e-5)
+    assert_always(np.stack(columns, 1), jk.segment_softmax, data, ids, 300)
+
+
 def test_an_unknown_instruction_set_is_refused():
     active = _native.cpu.instruction_set()
     assert not _native.cpu.use_instruction_set("mmx")

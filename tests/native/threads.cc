@@ -69,7 +69,7 @@ void compare_all() {
       return call;
     };
     for (Op op : {Op::kAdd, Op::kMax, Op::kSet}) {
-      for (u64 row : {1, 16}) {
+      for (u64 row : {1, 3, 16}) {
         compare("scatter", [&](u32* out, Scratch scratch) {
           return scatter(out, scratch, op, 16 / row, row);
         });
