@@ -159,7 +159,7 @@ def test_groups_are_a_stable_sort(skew, index, x64):
     assert_always(order.astype(np.int32), lambda ids: jk.group_by(ids, 3001).order, ids)
 
 
-@pytest.mark.parametrize("row", [3, 16, 1025])
+@pytest.mark.parametrize("row", [1, 3, 16, 1025])
 def test_index_select_against_the_oracle(row):
     rng = np.random.default_rng(0)
     x, ids = random_values(rng, (100, row), np.float32), random_ids(rng, 3001, 100)

@@ -17,9 +17,13 @@ void gather_rows(const GatherCall& call, Bytes bytes, u64 plane, u64 begin, u64 
     u32 fill;
     for (u32 i = 0; i < 4; ++i)
       reinterpret_cast<u8*>(&fill)[i] = static_cast<const u8*>(call.fill)[i % call.element_size];
-    return row_loops().gather_words(static_cast<const u32*>(x), u32(indices.bound),
-                                    static_cast<const u32*>(indices.data) + begin, fill,
-                                    static_cast<u32*>(out) + begin, end - begin);
+    auto* ids = static_cast<const u32*>(indices.data) + begin;
+    u32* words = static_cast<u32*>(out) + begin;
+    const auto gather_words = row_loops().gather_words;
+    return write_ahead(words, end - begin, words + (end - begin), [=](u64 first, u64 last) {
+      gather_words(static_cast<const u32*>(x), u32(indices.bound), ids + first, fill, words + first,
+                   last - first);
+    });
   }
   // The processor overlaps the loads of narrow rows by itself.
   const bool prefetches = bytes >= tuning::cpu::kCacheLine && e.shared == 1;
@@ -27,8 +31,9 @@ void gather_rows(const GatherCall& call, Bytes bytes, u64 plane, u64 begin, u64 
       indices, e.shared, begin, end,
       [=](u64 p, u64 key) {
         if (u64 ahead = p + tuning::cpu::kPrefetchCopies; prefetches && ahead < end) {
-          if (u64 later = indices[ahead]; indices.valid(later))
+          if (u64 later = indices[ahead]; indices.valid(later)) {
             prefetch_to_read(advance(x, later * bytes), bytes);
+          }
           prefetch_to_write(advance(out, ahead * bytes), bytes);
         }
         memcpy(advance(out, p * bytes), advance(x, key * bytes), bytes);
