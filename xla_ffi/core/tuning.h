@@ -113,7 +113,8 @@ constexpr u64 kPrefetchCopies = 8;
 constexpr u64 kPrefetchSegments = 8;
 constexpr u64 kReadAheadBytes = 512;
 constexpr u64 kWriteAheadBytes = 4096;
-constexpr u64 kStretchBytes = 512;  // What a dense loop writes between two requests.
+constexpr u64 kCachedBytes = 4 << 20;  // Updates larger than this are taken to be out of cache.
+constexpr u64 kStretchBytes = 512;     // What a dense loop writes between two requests.
 
 constexpr u64 kWindowRows = 512;  // Rows that are looked up at once.
 constexpr u64 kTileBytes = 256;   // Accumulators that stay in registers.

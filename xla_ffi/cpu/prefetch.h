@@ -5,10 +5,14 @@
 
 namespace jaxkern::cpu {
 
+// Where a line should land. More requests can be under way at once for the second level.
+enum class Cache { kFirst = 3, kSecond = 2 };
+
 // The start of a row. The processor finds the rest of a long one by itself.
+template <Cache kCache = Cache::kFirst>
 JK_INLINE void prefetch_to_read(const void* row, u64 bytes) {
   for (u64 i = 0; i < lesser(bytes, tuning::cpu::kReadAheadBytes); i += tuning::cpu::kCacheLine) {
-    __builtin_prefetch(advance(row, i));
+    __builtin_prefetch(advance(row, i), 0, int(kCache));
   }
 }
 

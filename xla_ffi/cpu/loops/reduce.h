@@ -27,6 +27,8 @@ class PlaneReducer {
         width_(row_ / heads_),
         weighted_(call.sources.weights),
         fresh_(call.fresh),
+        uncached_(segments.order && !call.fused() &&
+                  segments.positions * call.row_bytes() > tuning::cpu::kCachedBytes),
         init_(call.fresh && call.init ? *static_cast<const T*>(call.init) : T{}),
         out_(static_cast<Cell*>(call.out) + plane * call.plane_rows * row_),
         window_(call, segments, plane) {}
@@ -157,9 +159,13 @@ class PlaneReducer {
 
   // An entry's row at a column, or null, after asking for a later one.
   template <u64 kWidth>
-  JK_INLINE static const T* fetch(const Entry* entry, u64 column) {
+  JK_INLINE const T* fetch(const Entry* entry, u64 column) const {
     if (auto* later = static_cast<const T*>(entry[tuning::cpu::kPrefetchRows].row)) {
-      prefetch_to_read(later + column, kWidth * sizeof(T));
+      if (kWidth == kWidest && uncached_) {
+        prefetch_to_read<Cache::kSecond>(later + column, kWidth * sizeof(T));
+      } else {
+        prefetch_to_read(later + column, kWidth * sizeof(T));
+      }
       // A narrow tile may lie across two cache lines.
       if (kWidth != kWidest && kWidth > 1) prefetch_to_read(later + column + kWidth - 1, sizeof(T));
     }
@@ -185,7 +191,7 @@ class PlaneReducer {
 
   // Finding the peak first makes the exponentials independent of each other.
   template <u64 kWidth>
-  JK_INLINE static void add_exponentials(Run run, u64 column, Acc* acc) {
+  JK_INLINE void add_exponentials(Run run, u64 column, Acc* acc) const {
     auto columns = [](auto visit) { for_each_column<T, kWidth>(visit); };
     T values[kRun * kWidth], peak[kWidth], sum[kWidth];
     columns([&](u64 c) { peak[c] = Reducer::identity().peak, sum[c] = 0; });
@@ -208,7 +214,7 @@ class PlaneReducer {
   Reducer reducer_;
   const Segments segments_;
   u64 row_, heads_, width_;
-  bool weighted_, fresh_;
+  bool weighted_, fresh_, uncached_;
   T init_;
   Cell* out_;
   RowWindow window_;
