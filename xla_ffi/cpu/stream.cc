@@ -106,6 +106,19 @@ class NarrowRows {
   void combine_in_place(u64 plane) const {
     const Reducer reducer = reducer_;
     T* cells = out(plane);
+    if constexpr (std::is_same_v<Reducer, Extreme<T>>) {
+      // With enough updates, the cells are better held as keys meanwhile.
+      if (const u64 count = segments_ * kWidth; positions_ >= segments_) {
+        for (u64 i = 0; i < count; ++i) cells[i] = reducer.load(cells[i]);
+        for_each_update(plane, 0, positions_, [=](u64 key, const T* update) {
+          T row[kWidth], *cell = cells + key * kWidth;
+          for (u64 c = 0; c < kWidth; ++c) row[c] = greater(cell[c], reducer.load(update[c]));
+          for (u64 c = 0; c < kWidth; ++c) cell[c] = row[c];
+        });
+        for (u64 i = 0; i < count; ++i) cells[i] = reducer.store(cells[i]);
+        return;
+      }
+    }
     for_each_update(plane, 0, positions_, [=](u64 key, const T* update) {
       // The row is read whole before it is written, so that the compiler may use vectors.
       T row[kWidth], *cell = cells + key * kWidth;
