@@ -47,6 +47,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--odd", action="store_true", help="use odd sizes near the listed ones")
     add("--shrink", type=int, help="divide row counts by this (default: 1 on a GPU, else 32)")
     add("--seconds", type=float, default=0.3, help="time spent on each measurement")
+    add("--turns", type=int, help="repeat each measurement (default: 1 on a GPU, else 7)")
     add("--kernels", action="store_true", help="also time each of jaxkern's GPU kernels")
     add("--json", type=Path, default=Path("results/benchmarks.json"), help="where to write")
     options = parser.parse_args(argv)
@@ -56,6 +57,7 @@ def main(argv: list[str] | None = None) -> int:
 
     _reuse_freed_memory()
     shrink = options.shrink or (1 if jax.default_backend() == "gpu" else 32)
+    turns = max(options.turns or (1 if jax.default_backend() == "gpu" else 7), 1)
     inputs = Inputs(shrink, options.odd, options.data)
     run: dict[str, Any] = {**environment(), "shrink": shrink, "odd": options.odd}
     run |= {"real_data": options.data is not None, "rows": []}
@@ -64,7 +66,7 @@ def main(argv: list[str] | None = None) -> int:
     wrong = 0
     for case in cases:
         try:
-            row = measure(case.make(inputs), options.peers, options.seconds, options.kernels)
+            row = measure(case.make(inputs), options.peers, options.seconds, options.kernels, turns)
         except AssertionError as error:
             print(f"{case.name}: {error}", file=sys.stderr)
             wrong += 1

@@ -110,7 +110,9 @@ def _kernel_times(fun: Callable[..., Array], args: Any) -> list[tuple[str, float
     return [(name, milliseconds) for name, milliseconds in kernels or []]
 
 
-def measure(work: Work, peers: Collection[str], seconds: float, kernels: bool) -> dict[str, Any]:
+def measure(
+    work: Work, peers: Collection[str], seconds: float, kernels: bool, turns: int = 1
+) -> dict[str, Any]:
     """Milliseconds by contender, with our error and scratch. Raises if our result is wrong."""
     args = list(work.our_args or work.args)
     result = jax.jit(work.ours)(*args)
@@ -137,17 +139,21 @@ def measure(work: Work, peers: Collection[str], seconds: float, kernels: bool) -
             args[0] = result
         return result
 
-    row["ours"] = time_jax(call_ours)
+    timers: dict[str, Callable[[], Any]] = {"ours": partial(time_jax, call_ours)}
     for peer in peers:
         deterministic = peer.endswith("_deterministic")
         if deterministic and not work.sums:
             continue
         if peer == "cupy":
-            row[peer] = _time_cupy(work, seconds)
+            timers[peer] = partial(_time_cupy, work, seconds)
         elif peer.startswith("torch"):
-            row[peer] = _time_torch(work, deterministic, seconds)
+            timers[peer] = partial(_time_torch, work, deterministic, seconds)
         elif not deterministic or (jax.default_backend() == "gpu" and work.steps == 1):
             options: Any = {"xla_gpu_deterministic_ops": True} if deterministic else None
             stock = jax.jit(_in_a_loop(work.stock, work.steps), compiler_options=options)
-            row[peer] = time_jax(partial(stock.lower(*work.args).compile(), *work.args))
+            timers[peer] = partial(time_jax, partial(stock.lower(*work.args).compile(), *work.args))
+    # The contenders take turns, so that a slow spell of the machine does not fall on one alone.
+    times = [{name: timer() for name, timer in timers.items()} for _ in range(turns)]
+    for name, first in times[0].items():
+        row[name] = first and statistics.median(turn[name] for turn in times)
     return row
