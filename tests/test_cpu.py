@@ -168,6 +168,15 @@ def test_index_select_against_the_oracle(row):
     )
 
 
+@pytest.mark.parametrize("row", [3, 5, 7, 9, 15, 17, 31, 33])
+def test_short_rows_of_odd_sizes_are_copied_whole(row):
+    rng = np.random.default_rng(0)
+    x, updates = (random_values(rng, (n, row), np.int8) for n in (100, 301))
+    ids = random_ids(rng, 301, 100)
+    assert_always(oracles.index_select(x, ids, 0, 0), jk.index_select, x, ids)
+    assert_always(oracles.index_update("set", x, ids, updates), jk.index_set, x, ids, updates)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float32, np.complex128], ids=np.dtype)
 @pytest.mark.parametrize("cols", [4, 128, 1027])
 def test_dense_writes_across_stretches(cols, dtype, x64):

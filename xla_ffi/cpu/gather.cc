@@ -36,7 +36,7 @@ void gather_rows(const GatherCall& call, Bytes bytes, u64 plane, u64 begin, u64 
           }
           prefetch_to_write(advance(out, ahead * bytes), bytes);
         }
-        memcpy(advance(out, p * bytes), advance(x, key * bytes), bytes);
+        copy_row(advance(out, p * bytes), advance(x, key * bytes), bytes);
       },
       [=, &call](u64 p) {
         fill_elements(advance(out, p * bytes), e.row, call.element_size, call.fill);

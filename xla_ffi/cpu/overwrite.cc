@@ -9,7 +9,7 @@ namespace {
 void overwrite_narrow(const ScatterCall& call, const void* updates, void* out) {
   with_row_bytes(call.row_bytes(), [&](auto bytes) {
     auto copy = [=](u64 p, u64 key) {
-      memcpy(advance(out, key * bytes), advance(updates, p * bytes), bytes);
+      copy_row(advance(out, key * bytes), advance(updates, p * bytes), bytes);
     };
     for_each_index(call.indices, call.extents.shared, 0, call.extents.positions(), copy,
                    [](u64) {});

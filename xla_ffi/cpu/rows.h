@@ -23,6 +23,22 @@ void with_row_bytes(u64 bytes, Visit&& visit) {
   visit(bytes);
 }
 
+// A short row of a size that is not constant is two overlapping moves, which cost less than a call.
+template <class Bytes>
+JK_INLINE void copy_row(void* to, const void* from, Bytes bytes) {
+  if constexpr (std::is_integral_v<Bytes>) {
+    auto both_ends = [&](u64 word) {
+      memcpy(to, from, word);
+      memcpy(advance(to, bytes - word), advance(from, bytes - word), word);
+    };
+    if (bytes >= 2 && bytes < 4) return both_ends(2);
+    if (bytes >= 4 && bytes < 8) return both_ends(4);
+    if (bytes >= 8 && bytes < 16) return both_ends(8);
+    if (bytes >= 16 && bytes < 32) return both_ends(16);
+  }
+  memcpy(to, from, bytes);
+}
+
 // Writes `count` copies of the element at `value`.
 __attribute__((noinline)) inline void fill_elements(void* out, u64 count, u32 size,
                                                     const void* value) {
