@@ -92,6 +92,7 @@ def page() -> str:
             sweep=_sweep(_load("gpu_sweep")),
             programs=_programs(_load("programs")),
             cpu_machine=_machine(cpu),
+            cpu_sweep=_sweep(_load("cpu_sweep")),
             cpu=_cases(cpu, _load("cpu_odd")),
         )
     )
