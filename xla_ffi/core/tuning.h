@@ -1,5 +1,5 @@
-// Every tuning constant. None of them changes a result. Grid sizes are not here: they follow from
-// the device's properties.
+// The tuning constants, apart from how far some loops are unrolled. None of them changes a result.
+// Grid sizes are not here: they follow from the device's properties.
 #pragma once
 
 #include "core/base.h"
@@ -58,6 +58,7 @@ constexpr int kSortDigitBits = 10;  // The last digit may have one more.
 constexpr u64 kResidentRow = 4;
 constexpr u64 kResidentSegments = 24 << 10;
 constexpr u64 kResidentSparsity = 8;
+constexpr u64 kResidentPositions = 1 << 20;
 constexpr u64 kResidentSmall = 1024;
 constexpr int kResidentThreads = 512;
 constexpr int kResidentBlocksPerSm = 3;  // Where order does not matter.
@@ -95,8 +96,7 @@ constexpr u64 kNonzeroWarpRow = 2048;
 constexpr u64 kNonzeroOneBlock = 72 << 10;  // Input bytes, and output entries.
 constexpr u64 kNonzeroChunksPerSm = 12;
 constexpr u64 kNonzeroWarpBytes = 8000;  // The least output for which a warp is started.
-constexpr int kNonzeroDenseBits =
-    30;  // Of 64. Above this, looping over set bits is the slower way.
+constexpr int kNonzeroDenseBits = 30;    // Of 64. With more, looping over them is slower.
 constexpr u64 kNonzeroPaddingPerBlock = 8192;
 
 }  // namespace cuda

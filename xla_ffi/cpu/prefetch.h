@@ -21,7 +21,7 @@ JK_INLINE void prefetch_to_read(const void* row, u64 bytes) {
 JK_INLINE void prefetch_to_write(const void* row, u64 bytes) {
   for (u64 i = 0; i < lesser(bytes, tuning::cpu::kWriteAheadBytes); i += tuning::cpu::kCacheLine) {
 #if defined(__x86_64__)
-    // Compilers emit it only with a flag, though the 64-bit processors that lack it skip it.
+    // Compilers emit prefetchw only with -mprfchw, though 64-bit processors without it skip it.
     asm volatile("prefetchw (%0)" : : "r"(advance(row, i)));
 #else
     __builtin_prefetch(advance(row, i), 1);

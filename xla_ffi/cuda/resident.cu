@@ -90,7 +90,7 @@ bool fits_shared_memory(const ScatterCall& call) {
                         ? positions >= kResidentThreads / 2
                         : e.planes() * e.row >= multiprocessors() / 2 ||
                               (positions <= kResidentSmall && !call.is_float_sum());
-  u64 most = call.is_float_sum() ? kOrderedPositions : 1 << 20;
+  u64 most = call.is_float_sum() ? kOrderedPositions : kResidentPositions;
   return worthwhile && positions <= most &&
          pack * e.segments() <= kResidentSparsity * greater<u64>(positions, kResidentThreads) &&
          shared_bytes(call) <= device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
