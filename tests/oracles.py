@@ -174,6 +174,12 @@ def random_ids(rng, shape, length, skew="uniform"):
     return np.asarray(ids, np.int32)
 
 
+def ids_of_lengths(rng, lengths):
+    """Shuffled, with some padding."""
+    ids = np.repeat(np.arange(-1, len(lengths)), [17, *lengths])
+    return rng.permutation(ids).astype(np.int32)
+
+
 def assert_same_bits(actual, expected):
     """Except for the payloads of NaNs."""
     actual, expected = np.asarray(actual), np.asarray(expected)

@@ -9,7 +9,7 @@ import numpy as np
 import oracles
 import pytest
 from operations import OPERATIONS, assert_matches
-from oracles import BF16, random_ids, random_values
+from oracles import BF16, ids_of_lengths, random_ids, random_values
 
 import jaxkern as jk
 from jaxkern import _native
@@ -81,12 +81,6 @@ def test_nonzero_against_the_oracle(dtype, x64):
     for size in 1001, x.size:
         indices, count = oracles.nonzero(x, size)
         assert_always((indices, np.int64(count)), lambda x, n=size: tuple(jk.nonzero(x, size=n)), x)
-
-
-def ids_of_lengths(rng, lengths):
-    """Shuffled, with some padding."""
-    ids = np.repeat(np.arange(-1, len(lengths)), [17, *lengths])
-    return rng.permutation(ids).astype(np.int32)
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32, np.float64], ids=np.dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from oracles import BF16, assert_same_bits, random_ids, random_values
+from oracles import BF16, assert_same_bits, ids_of_lengths, random_ids, random_values
 
 import jaxkern as jk
 
@@ -53,7 +53,7 @@ def test_segment_lengths_around_every_level(dtype, row):
         262_145,
         3,
     ]
-    ids = rng.permutation(np.repeat(np.arange(-1, len(lengths)), [17, *lengths])).astype(np.int32)
+    ids = ids_of_lengths(rng, lengths)
     data = random_values(rng, (len(ids), row), dtype)
     expected = oracles.segment_reduce("add", data, ids, len(lengths))
     for result in routes(data, ids, len(lengths)):

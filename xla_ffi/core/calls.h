@@ -99,6 +99,13 @@ struct ScatterCall {
   JK_INLINE u64 out_row_bytes() const { return row_bytes() * (op == Op::kLogSumExp ? 2 : 1); }
   JK_INLINE u64 out_elements() const { return extents.planes() * plane_rows * extents.row; }
   JK_INLINE u64 plan_stride() const { return extents.positions() + extents.segments() + 1; }
+  JK_INLINE u64 weight_bytes() const { return sources.heads * greater(element.size, 4u); }
+
+  // What every cell of a fresh result starts as.
+  template <class T>
+  JK_INLINE T initial() const {
+    return fresh && init ? *static_cast<const T*>(init) : T{};
+  }
 };
 
 // `reduction` turns f32 or f64 rows into the Exponentials of each segment. Then `out` gets the

@@ -30,10 +30,9 @@ inline ScatterCall batch_range(ScatterCall call, u64 first, u64 count) {
   if (!call.fused()) {
     call.updates = advance(call.updates, rows * call.row_bytes());
   } else {
-    u64 weight_bytes = call.sources.heads * greater(call.element.size, 4u);
     call.sources.rows = call.sources.rows.from(rows);
     if (call.sources.weights) {
-      call.sources.weights = advance(call.sources.weights, rows * weight_bytes);
+      call.sources.weights = advance(call.sources.weights, rows * call.weight_bytes());
     }
   }
   call.out = advance(call.out, first * call.extents.outer * call.plane_rows * call.out_row_bytes());

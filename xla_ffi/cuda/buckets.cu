@@ -129,7 +129,7 @@ class BucketSums {
 
   JK_DEVICE void finish(u32 bucket) const {
     const ScatterCall& call = job_.call;
-    T initial = call.fresh && call.init ? *static_cast<const T*>(call.init) : T{};
+    T initial = call.initial<T>();
     auto cell = [&](u32 local) {
       return static_cast<T*>(call.out) + (local * kBuckets + bucket) * kWidth;
     };

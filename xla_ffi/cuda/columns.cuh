@@ -38,11 +38,6 @@ class Columns {
     for (int c = 0; c < kCount; ++c) add(c, total.at[c]);
   }
 
-  // What every cell of a fresh result starts as.
-  JK_DEVICE static T initial(const ScatterCall& call) {
-    return call.fresh && call.init ? *static_cast<const T*>(call.init) : T{};
-  }
-
   JK_DEVICE void finish(Cell* cell, bool fresh, T initial) const {
     if constexpr (kIsLogSumExp<Reducer>) {
       *cell = total_;
@@ -94,10 +89,6 @@ class Columns<Extreme<u16>, 8> {
     for (int c = 0; c < 4; ++c) total_.at[c] = __vmaxu2(total_.at[c], total.at[c]);
   }
 
-  JK_DEVICE static T initial(const ScatterCall& call) {
-    return Columns<Extreme<u16>, 1>::initial(call);
-  }
-
   JK_DEVICE void finish(Cell* cell, bool fresh, T initial) const {
     Columns all = *this;
     u32 start = twice(initial);
@@ -116,6 +107,28 @@ class Columns<Extreme<u16>, 8> {
 
   u32 magnitude_, flip_, nans_;
   Total total_{};
+};
+
+// Where one thread's columns and weights are, for the positions from `base` on. It is `lane` of the
+// `lanes` that share a row.
+template <class Mine>
+struct Reader {
+  const typename Mine::Row* rows;
+  const typename Mine::Acc* weights;
+  u64 heads;
+
+  JK_DEVICE Reader(const ScatterCall& call, u64 base, u64 lane, u64 lanes,
+                   const Divider& lanes_per_head)
+      : heads(call.sources.heads) {
+    rows = static_cast<decltype(rows)>(call.updates) + (call.fused() ? 0 : base * lanes) + lane;
+    weights = static_cast<decltype(weights)>(call.sources.weights) + base * heads +
+              lanes_per_head(lane).quotient;
+    asm("" : "+l"(rows));  // Or its terms are added again for every row.
+  }
+
+  JK_DEVICE auto weight_if(bool wanted, u32 position) const {
+    return load_word_if<typename Mine::Acc>(wanted, weights + position * heads);
+  }
 };
 
 // Whether a thread can take 16 bytes of each row.

@@ -10,27 +10,6 @@ namespace {
 template <class Reducer>
 constexpr bool kCanWeigh = std::is_floating_point_v<typename Reducer::Acc>;
 
-// Where one thread's columns and weights are, for the rows and positions from a plane on.
-template <class Mine>
-struct Reader {
-  const typename Mine::Row* rows;
-  const typename Mine::Acc* weights;
-  u64 heads;
-
-  JK_DEVICE Reader(const Job& job, u64 plane, u64 lane) : heads(job.call.sources.heads) {
-    u64 base = plane * job.segments.positions;
-    rows = static_cast<decltype(rows)>(job.call.updates) +
-           (job.call.fused() ? 0 : base * job.grid.lanes) + lane;
-    weights = static_cast<decltype(weights)>(job.call.sources.weights) + base * heads +
-              job.lanes_per_head(lane).quotient;
-    asm("" : "+l"(rows));  // Or its terms are added again for every row.
-  }
-
-  JK_DEVICE auto weight_if(bool wanted, u32 position) const {
-    return load_word_if<typename Mine::Acc>(wanted, weights + position * heads);
-  }
-};
-
 template <class Mine>
 JK_DEVICE void deliver(const ScatterCall& call, const Mine& mine, void* target, u64 lane,
                        bool partial, typename Mine::T initial) {
@@ -87,7 +66,7 @@ __global__ __launch_bounds__(kReduceThreads, kReduceBlocksPerSm) void reduce_own
     done = lanes == 1 && segments.arranged && !job.call.fused() &&
            add_column<Mine, Row>(job, mine, base + run.start, run.size);
   }
-  const Reader<Mine> reader(job, run.plane, lane);
+  const Reader<Mine> reader(job.call, base, lane, lanes, job.lanes_per_head);
   const bool weighted = kCanWeigh<Reducer> && job.call.terms == Terms::kWeighted;
   for (u32 i = 0; !done && i < run.size; i += kBatch) {
     u32 positions[kBatch], rows[kBatch];
@@ -110,7 +89,7 @@ __global__ __launch_bounds__(kReduceThreads, kReduceBlocksPerSm) void reduce_own
       }
     }
   }
-  deliver(job.call, mine, run.target, lane, turn.partial, Mine::initial(job.call));
+  deliver(job.call, mine, run.target, lane, turn.partial, job.call.initial<typename Mine::T>());
 }
 
 // Reads a group's share of the list as one stream, so that short runs too keep loads in flight.
@@ -125,7 +104,8 @@ JK_DEVICE void add_rows(const Job& job, Reducer reducer, const RunList<kWeighted
                                           : kListedRowsInFlight;
   static_assert(kBatch <= RunList<kWeighted>::kReadAhead);
   const ScatterCall& call = job.call;
-  const Reader<Mine> reader(job, list.first_plane(), lane);
+  const Reader<Mine> reader(call, list.first_plane() * job.segments.positions, lane, job.grid.lanes,
+                            job.lanes_per_head);
   const u32 row_bytes = job.grid.lanes * sizeof(Row);
 
   u32 run = list.first_run(threadIdx.y);
@@ -133,7 +113,7 @@ JK_DEVICE void add_rows(const Job& job, Reducer reducer, const RunList<kWeighted
   for (u32 r = run; !partial && !call.fresh && r < last; ++r) {
     prefetch_to_l2(static_cast<typename Mine::Cell*>(list.target(r)) + lane);
   }
-  const auto initial = Mine::initial(call);
+  const auto initial = call.initial<typename Mine::T>();
   Mine mine(reducer);
   for (u32 i = list.first_entry(run); i < end; i += kBatch) {
     u32 entries[kBatch];

@@ -54,7 +54,7 @@ JK_DEVICE void climb(const Job& job, Reducer reducer, u64 plane, u64 lane, Lead 
                ((lesser(start + span, end) - start - 1) >> bits) + 1);
     if (lead.range.size() <= span) {
       return mine.finish(job.out_row<typename Mine::Cell>(plane, lead.key) + lane, job.call.fresh,
-                         Mine::initial(job.call));
+                         job.call.initial<typename Mine::T>());
     }
     *total_at(start, first) = mine.total();
     start = first + ((start - first) & ~(span * kRun - 1));

@@ -30,7 +30,7 @@ struct Segments {
   JK_DEVICE const u32* order_of(u64 b) const { return order + b * order_stride; }
 
   // The caller checks the result against `positions`.
-  JK_DEVICE u32 position_at(u64 b, u32 p) const { return order ? order[b * order_stride + p] : p; }
+  JK_DEVICE u32 position_at(u64 b, u32 p) const { return order ? order_of(b)[p] : p; }
 
   JK_DEVICE u32 sorted_key_at(u64 b, u32 p) const {
     u32 key = keys[b * positions + p] - u32(b) * (count + 1);

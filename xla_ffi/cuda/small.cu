@@ -126,11 +126,8 @@ JK_DEVICE Mine sum_run(const Job& job, u32 lane, u32 start, u32 end) {
   using Acc = typename Mine::Acc;
   constexpr int kCount = kSmallRowsInFlight;
   const ScatterCall& call = job.call;
-  const u64 base = u64(blockIdx.z) * job.positions;
-  const Row* rows =
-      static_cast<const Row*>(call.updates) + (call.fused() ? 0 : base * job.lanes) + lane;
-  const Acc* weights = static_cast<const Acc*>(call.sources.weights) + base * call.sources.heads +
-                       job.lanes_per_head(lane).quotient;
+  const Reader<Mine> reader(call, u64(blockIdx.z) * job.positions, lane, job.lanes,
+                            job.lanes_per_head);
   const bool weighted = call.terms == Terms::kWeighted;
   Mine mine;
   for (; start < end; start += kCount) {
@@ -141,9 +138,8 @@ JK_DEVICE Mine sum_run(const Job& job, u32 lane, u32 start, u32 end) {
     for (int u = 0; u < kCount; ++u) {
       u32 i = lesser(start + u, end - 1);
       row[u] = start + u < end ? sorted_rows[i] : kNone;
-      values[u] = load_word_if<Row>(row[u] != kNone, rows + u64(row[u]) * job.lanes);
-      weight[u] =
-          load_word_if<Acc>(weighted, weights + sorted_positions(job)[i] * call.sources.heads);
+      values[u] = load_word_if<Row>(row[u] != kNone, reader.rows + u64(row[u]) * job.lanes);
+      weight[u] = reader.weight_if(weighted, sorted_positions(job)[i]);
     }
     JK_UNROLL
     for (int u = 0; u < kCount; ++u) {
@@ -159,7 +155,7 @@ __global__ __launch_bounds__(kSmallThreads, 1) void sum_small(const __grid_const
   using Mine = Columns<Sum<T>, kCount>;
   __shared__ Shared shared;
   const ScatterCall& call = job.call;
-  const T initial = Mine::initial(call);
+  const T initial = call.initial<T>();
   const u32 locals = (job.segments - blockIdx.x + job.parts - 1) / job.parts;
   sort_positions(job, shared, locals);
   find_rows(job, shared.offsets[locals]);
@@ -219,6 +215,7 @@ bool try_sum_in_one_launch(Stream stream, const ScatterCall& call) {
     return false;
   }
   // The reciprocal divides exactly while key * parts < 2^31.
+  if (e.segments() * parts >= u64{1} << 31) return false;
   Job job{call,
           Divider(e.outer),
           Divider(e.shared),
@@ -229,7 +226,6 @@ bool try_sum_in_one_launch(Stream stream, const ScatterCall& call) {
           u32(ceil_div(u64{1} << 31, parts)),
           u32(lanes),
           u32(ceil_div(lanes, slabs))};
-  if (e.segments() * parts >= u64{1} << 31) return false;
   with_float(call.element, [&](auto tag) {
     using T = typename decltype(tag)::type;
     launch_blocks(stream, vectors ? sum_small<T, 16 / sizeof(T)> : sum_small<T, 1>,

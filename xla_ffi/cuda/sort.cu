@@ -29,8 +29,8 @@ struct Job {
   Divider positions, shared;
   u32 segments;
   uint2* made_pairs;  // Null if the ids are the keys.
-  u32 *firsts,
-      *ends;  // Instead of those in `arrays`, if the bins of a single pass are the segments.
+  // Instead of those in `arrays`, if the bins of a single pass are the segments.
+  u32 *firsts, *ends;
   u32* plan;
   const u32* only_if;
 };

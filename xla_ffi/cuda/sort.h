@@ -19,8 +19,8 @@ struct SortRequest {
 struct Sorted {
   const u32* keys;     // [batch, positions]
   const u32* payload;  // [batch, positions]: positions within the entry, or values.
-  const u32 *firsts,
-      *ends;  // [batch, segments], or null. An empty segment may start after it ends.
+  // [batch, segments], or null. An empty segment may start after it ends.
+  const u32 *firsts, *ends;
 };
 
 // At least one position, and no more batch entries than batches_per_sort() allows. What

@@ -194,14 +194,14 @@ JK_DEVICE void move_tile(const Arrays& arrays, const Pass& pass, Shared& shared,
       for (int u = 0; u < kStepGroup; ++u) to[u] = shared.per_bin[pass.digit(items[u].x)];
       JK_UNROLL
       for (u32 u = 0, i = first; u < kStepGroup; ++u, i += kSortThreads) {
-        if (i < count) store(i, to[u] + i, items[u]);
+        if (i < count) store(to[u] + i, items[u]);
       }
     }
   };
   if (pass.to) {
-    write([&](u32, u32 to, uint2 item) { pass.to[to] = item; });
+    write([&](u32 to, uint2 item) { pass.to[to] = item; });
   } else {
-    write([&](u32, u32 to, uint2 item) { arrays.keys[to] = item.x, arrays.payload[to] = item.y; });
+    write([&](u32 to, uint2 item) { arrays.keys[to] = item.x, arrays.payload[to] = item.y; });
     if (arrays.firsts) mark_ranges(arrays, pass, shared, count);
   }
   __syncthreads();

@@ -29,7 +29,7 @@ class PlaneReducer {
         fresh_(call.fresh),
         uncached_(segments.order && !call.fused() &&
                   segments.positions * call.row_bytes() > tuning::cpu::kCachedBytes),
-        init_(call.fresh && call.init ? *static_cast<const T*>(call.init) : T{}),
+        init_(call.initial<T>()),
         out_(static_cast<Cell*>(call.out) + plane * call.plane_rows * row_),
         window_(call, segments, plane) {}
 

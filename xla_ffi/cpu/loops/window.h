@@ -35,7 +35,7 @@ class RowWindow {
     const u64 stop = end_ + tuning::cpu::kPrefetchRows, listed = lesser(stop, segments_.positions);
     const u64 positions = call_.extents.positions(), before = plane_ * positions;
     const u64 bytes = call_.row_bytes();
-    const u64 weight_bytes = call_.sources.heads * greater(call_.element.size, 4u);
+    const u64 weight_bytes = call_.weight_bytes();
     const u32* order = segments_.order;
     const void *updates = call_.updates, *weights = call_.sources.weights;
     const Indices sources = call_.sources.rows;
